@@ -1,0 +1,137 @@
+"""The canonical weight: what every format decodes to and every kernel packs from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from mixedq.schemes.activations import round_activations
+from mixedq.schemes.scheme import LinearScheme
+from mixedq.schemes.transforms import hadamard, kronecker
+
+PER_OUTPUT = ("codes", "scales", "zeros", "row_scales", "bias")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A layer with N outputs and K inputs. The scheme says which optional tensors are present."""
+
+    scheme: LinearScheme
+    codes: Tensor  # [N, K], one code an element; for FLOAT, the weight itself
+    scales: Tensor | None = None  # [N, groups], in the scheme's scale type; may be negative
+    zeros: Tensor | None = None  # [N, groups], in the scheme's zero-point type; subtracted
+    row_scales: Tensor | None = None  # [N] float32, the second level
+    bias: Tensor | None = None  # [N] float32
+    input_scale: Tensor | None = None  # [] float32
+    input_zero: Tensor | None = None  # [] float32, a whole number
+    smooth: Tensor | None = None  # [K] float32
+    left: Tensor | None = None  # [a, a] float32
+    right: Tensor | None = None  # [b, b] float32
+    permutation: Tensor | None = None  # [K] int64
+    output_rotation: Tensor | None = None  # [c, c] float32; applies to the bias too
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def to(self, device: torch.device) -> Self:
+        return self._with({name: tensor.to(device) for name, tensor in self.tensors.items()})
+
+    def with_zeros(self, zeros: Tensor) -> Self:
+        """Add zero points, unless all are 0 or their values are not known."""
+        if zeros.is_meta or not zeros.any():
+            return self
+        return replace(self, scheme=self.scheme.with_weight(zero=zeros.dtype), zeros=zeros)
+
+    def rows(self, index: slice | Tensor) -> Self:
+        """Some of the outputs."""
+        own = {name: tensor for name, tensor in self.tensors.items() if name in PER_OUTPUT}
+        return self._with({name: _bits(tensor)[index].view(tensor.dtype) for name, tensor in own.items()})
+
+    def columns(self, start: int, stop: int) -> Self:
+        """Some of the inputs. `start` is a multiple of the scheme's alignment."""
+        assert start % self.scheme.alignment == 0 and not self.scheme.transform.spans_input
+        cut = {"codes": slice(start, stop), "smooth": slice(start, stop)}
+        if (spec := self.scheme.weight) and spec.group:
+            cut["scales"] = cut["zeros"] = slice(start // spec.group, spec.groups(stop))
+        return self._with({name: tensor[..., cut[name]] for name, tensor in self.tensors.items() if name in cut})
+
+    def joins(self, other: "Weight") -> bool:
+        """Whether the two treat their input alike, and so can be stacked into one GEMM."""
+        mine, theirs = self.tensors, other.tensors
+        return (
+            self.scheme == other.scheme
+            and self.output_rotation is None
+            and mine.keys() == theirs.keys()
+            and all(torch.equal(mine[name], theirs[name]) for name in mine if name not in PER_OUTPUT)
+        )
+
+    @staticmethod
+    def stack(weights: Sequence["Weight"]) -> "Weight":
+        """One weight with the outputs of several that join."""
+        first = weights[0]
+        if len(weights) == 1:
+            return first
+        own = {name: tensor.dtype for name, tensor in first.tensors.items() if name in PER_OUTPUT}
+        parts = {name: [_bits(weight.tensors[name]) for weight in weights] for name in own}
+        return first._with({name: torch.cat(parts[name]).view(dtype) for name, dtype in own.items()})
+
+    def dequantize(self, float_activations: bool = False) -> Tensor:
+        """The float32 [N, K] matrix that multiplies the transformed input."""
+        if (spec := self.scheme.weight) is None:
+            return self.codes.float()
+        assert self.scales is not None
+        values = spec.number.decode(self.codes)
+        if self.zeros is not None:
+            values = values - self._per_input(self.zeros, spec.group)
+        values = values * self._per_input(self.scales, spec.group)
+        if spec.reround and not float_activations:
+            values = spec.reround.round(values)
+        return values if self.row_scales is None else values * self.row_scales[:, None]
+
+    def transform(self, x: Tensor) -> Tensor:
+        """The layer's input transform, in float32."""
+        x = x.float() if self.smooth is None else x.float() * self.smooth
+        if block := self.scheme.transform.hadamard:
+            x = hadamard(x, block)
+        x = kronecker(x, self.left, self.right)
+        return x if self.permutation is None else x[..., self.permutation]
+
+    def linear(self, x: Tensor, float_activations: bool = False) -> Tensor:
+        """The layer's float32 output. This defines what every kernel must compute."""
+        x = self.transform(x)
+        if self.scheme.activation and not float_activations:
+            x = round_activations(x, self.scheme.activation, self.input_scale, self.input_zero)
+        y = torch.nn.functional.linear(x, self.dequantize(float_activations), self.bias)
+        return kronecker(y, None, self.output_rotation)
+
+    def to_float(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias of the float layer that this one equals on float activations."""
+        matrix = self.dequantize(float_activations=True)
+        if self.permutation is not None:
+            matrix = matrix[:, self.permutation.argsort()]
+        matrix = kronecker(matrix, *(None if side is None else side.T for side in (self.left, self.right)))
+        if block := self.scheme.transform.hadamard:
+            matrix = hadamard(matrix, block)
+        if self.smooth is not None:
+            matrix = matrix * self.smooth
+        bias = None if self.bias is None else kronecker(self.bias, None, self.output_rotation)
+        return kronecker(matrix.T, None, self.output_rotation).T, bias
+
+    def _per_input(self, values: Tensor, group: int) -> Tensor:
+        values = values.float()
+        return values.repeat_interleave(group, 1)[:, : self.shape[1]] if group else values
+
+    def _with(self, tensors: dict[str, Any]) -> Self:
+        return replace(self, **tensors)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """torch cannot index or concatenate every 8-bit float type."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
