@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mixedq.schemes.activations import round_activations
+from mixedq.schemes.packing import pack_nibbles, unpack_bits
 from mixedq.schemes.scheme import LinearScheme
 from mixedq.schemes.transforms import hadamard, kronecker
 
@@ -30,7 +31,7 @@ class Weight:
     left: Tensor | None = None  # [a, a] float32
     right: Tensor | None = None  # [b, b] float32
     permutation: Tensor | None = None  # [K] int64
-    output_rotation: Tensor | None = None  # [c, c] float32; applies to the bias too
+    output_rotation: Tensor | None = None  # [c, c] float32; the bias is added after it
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -42,6 +43,21 @@ class Weight:
 
     def to(self, device: torch.device) -> Self:
         return self._with({name: tensor.to(device) for name, tensor in self.tensors.items()})
+
+    def compress(self) -> dict[str, Tensor]:
+        """The tensors, contiguous and with 4-bit codes two to a byte along K."""
+        tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
+        if (spec := self.scheme.weight) and spec.number.bits == 4:
+            tensors["codes"] = pack_nibbles(self.codes)
+        return tensors
+
+    @staticmethod
+    def expand(scheme: LinearScheme, inputs: int, tensors: dict[str, Tensor]) -> "Weight":
+        """The inverse of `compress`."""
+        if (spec := scheme.weight) and spec.number.bits == 4:
+            codes = unpack_bits(tensors["codes"], 4, signed=spec.number.is_integer)[:, :inputs]
+            tensors = {**tensors, "codes": codes}
+        return Weight(scheme, **tensors)
 
     def with_zeros(self, zeros: Tensor) -> Self:
         """Add zero points, unless all are 0 or their values are not known."""
@@ -60,7 +76,7 @@ class Weight:
         cut = {"codes": slice(start, stop), "smooth": slice(start, stop)}
         if (spec := self.scheme.weight) and spec.group:
             cut["scales"] = cut["zeros"] = slice(start // spec.group, spec.groups(stop))
-        return self._with({name: tensor[..., cut[name]] for name, tensor in self.tensors.items() if name in cut})
+        return self._with({name: self.tensors[name][..., cut[name]] for name in cut.keys() & self.tensors})
 
     def joins(self, other: "Weight") -> bool:
         """Whether the two treat their input alike, and so can be stacked into one GEMM."""
@@ -108,8 +124,8 @@ class Weight:
         x = self.transform(x)
         if self.scheme.activation and not float_activations:
             x = round_activations(x, self.scheme.activation, self.input_scale, self.input_zero)
-        y = torch.nn.functional.linear(x, self.dequantize(float_activations), self.bias)
-        return kronecker(y, None, self.output_rotation)
+        y = kronecker(x @ self.dequantize(float_activations).T, None, self.output_rotation)
+        return y if self.bias is None else y + self.bias
 
     def to_float(self) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of the float layer that this one equals on float activations."""
@@ -121,8 +137,7 @@ class Weight:
             matrix = hadamard(matrix, block)
         if self.smooth is not None:
             matrix = matrix * self.smooth
-        bias = None if self.bias is None else kronecker(self.bias, None, self.output_rotation)
-        return kronecker(matrix.T, None, self.output_rotation).T, bias
+        return kronecker(matrix.T, None, self.output_rotation).T, self.bias
 
     def _per_input(self, values: Tensor, group: int) -> Tensor:
         values = values.float()

@@ -1,0 +1,190 @@
+"""What all backends share: choosing a kernel, proving it, and running it."""
+
+import inspect
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from mixedq.backends.kernel import LinearKernel, LinearProblem, MoEKernel, MoEProblem, Target, Tensors
+from mixedq.backends.memo import digest, has_passed, record_pass, source_digest
+from mixedq.backends.packed import Choice, Packed, PackedExperts, PackedLinear
+from mixedq.backends.proof import prove_linear, prove_moe
+from mixedq.backends.reference import ExpertLoop, Float, Reference, Staged
+from mixedq.schemes import Expert, Gating, LinearScheme, MoEScheme, Weight
+
+logger = logging.getLogger("mixedq")
+Result = TypeVar("Result")
+
+
+class Backend(ABC):
+    """A family of chips. A subclass names its architectures and lists its kernels, best first."""
+
+    name: ClassVar[str]
+    architectures: ClassVar[tuple[str, ...]]
+
+    def __init__(self, arch: str, device: torch.device | None = None) -> None:
+        """Without a device, the backend can only plan."""
+        self.target = Target(self.name, arch)
+        self.device = device
+        self._verdicts: dict[tuple[str, object], str | None] = {}
+
+    @classmethod
+    @abstractmethod
+    def architecture_of(cls, device: torch.device) -> str:
+        """Probe a device that is present."""
+
+    @abstractmethod
+    def linear_kernels(self) -> Sequence[LinearKernel]: ...
+
+    def moe_kernels(self) -> Sequence[MoEKernel]:
+        return ()
+
+    def fingerprint(self) -> str:
+        """The device, driver and compiler. A passed check holds for as long as this stays the same."""
+        return ""
+
+    def default_dtype(self) -> torch.dtype | None:
+        """The float type to serve in, if the checkpoint's own is not the best here."""
+        return None
+
+    def create_weights(self, scheme: LinearScheme, outputs: int, inputs: int, dtype: torch.dtype) -> PackedLinear:
+        """An empty layer with its kernel chosen."""
+        problem = LinearProblem(scheme, outputs, inputs, dtype, self.target)
+        return PackedLinear(problem, self._choose_linear(problem))
+
+    def process(self, packed: PackedLinear, weight: Weight) -> None:
+        """Pack a weight, without its bias, for the first kernel that passes its check."""
+        assert self.device is not None
+        weight = replace(weight, bias=None).to(self.device)
+
+        def attempt(kernel: LinearKernel) -> Tensors:
+            tensors = kernel.pack(packed.problem, weight)
+            self._prove(packed, partial(prove_linear, kernel, packed.problem, weight, tensors))
+            return tensors
+
+        packed.fill(self._first_that_works(packed, attempt), self.device)
+
+    @staticmethod
+    def apply(packed: Packed, x: Tensor, *arguments: Any) -> Tensor:
+        """Run a layer on `bias, float_activations`, or experts on `ids, weights, float_activations`."""
+        return packed.forward(x, *arguments)
+
+    def create_moe_weights(
+        self,
+        scheme: MoEScheme,
+        experts: int,
+        hidden: int,
+        width: int,
+        dtype: torch.dtype,
+        gating: Gating = Gating(),
+        bias: bool = False,
+    ) -> PackedExperts:
+        """An empty stack of experts with its kernel chosen."""
+        problem = MoEProblem(scheme, experts, hidden, width, dtype, self.target, gating, bias)
+        best = {role: self._choose_linear(part).kernel for role, part in problem.projections.items()}
+        fast: Any = {role: None if isinstance(kernel, Reference) else kernel for role, kernel in best.items()}
+        last = ExpertLoop(Reference.name, dict.fromkeys(best, Reference()))
+        return PackedExperts(problem, _choose(problem, [*self.moe_kernels(), ExpertLoop("loop", fast)], last))
+
+    def process_expert(self, packed: PackedExperts, index: int, expert: Expert) -> None:
+        """Pack one expert straight into its place in the stack."""
+        device, problem = self.device, packed.problem
+        assert device is not None
+        expert = expert.map(lambda weight: weight.to(device))
+
+        def attempt(kernel: MoEKernel) -> Tensors:
+            self._prove(packed, partial(prove_moe, kernel, problem, expert))
+            return kernel.pack(problem, expert)
+
+        if packed.arriving:
+            tensors = packed.kernel.pack(problem, expert)
+        else:
+            tensors = self._first_that_works(packed, attempt)
+            packed.arriving = {name: t.new_empty(problem.experts, *t.shape) for name, t in tensors.items()}
+        for name, tensor in tensors.items():
+            packed.arriving[name][index] = tensor
+
+    def finish_experts(self, packed: PackedExperts, present: Sequence[int]) -> None:
+        """Close a stack. It keeps the experts that were processed, in the order given."""
+        assert self.device is not None
+        stacks, packed.arriving = packed.arriving, {}
+        if list(present) != list(range(packed.problem.experts)):
+            packed.problem = replace(packed.problem, experts=len(present))
+            stacks = {name: _rows(stack, present) for name, stack in stacks.items()}
+        packed.fill(packed.kernel.finish(packed.problem, stacks), self.device)
+
+    def _choose_linear(self, problem: LinearProblem) -> Choice:
+        if problem.scheme.is_float:
+            return Choice([Float()])
+        kernels = list(self.linear_kernels())
+        if Staged.helps(problem):
+            kernels = [Staged(kernel) if kernel.declines(problem) else kernel for kernel in kernels]
+        return _choose(problem, kernels, Reference())
+
+    def _first_that_works(self, packed: Packed, attempt: Callable[[Any], Result]) -> Result:
+        while len(packed.choice.kernels) > 1:
+            key = (packed.kernel.name, packed.problem)
+            if not (failure := self._verdicts.get(key)):
+                try:
+                    with _plain_torch():
+                        return attempt(packed.kernel)
+                except (torch.OutOfMemoryError, MemoryError):
+                    raise
+                except Exception as error:  # compilers and drivers raise anything
+                    failure = self._verdicts[key] = f"failed its check: {str(error).strip()[:300] or repr(error)}"
+                    logger.debug("The failure was:", exc_info=True)
+                    logger.warning(
+                        "mixedq: for %s, the kernel %s %s. The next one is used.",
+                        packed.problem.scheme.name, packed.kernel.name, failure,
+                    )  # fmt: skip
+            packed.choice.refusals[packed.choice.kernels.pop(0).name] = failure
+        with _plain_torch():
+            return attempt(packed.kernel)
+
+    def _prove(self, packed: Packed, prove: Callable[[], bool]) -> None:
+        key = (packed.kernel.name, packed.problem)
+        if len(packed.choice.kernels) == 1 or key in self._verdicts:
+            return
+        folders = (Path(inspect.getfile(item)).parent for item in (type(self), Backend, Weight))
+        stamp = digest(key, *map(source_digest, folders), torch.__version__, self.fingerprint())
+        if has_passed(stamp):
+            self._verdicts[key] = None
+        elif prove():
+            self._verdicts[key] = None
+            record_pass(stamp)
+
+
+def _choose(problem: Any, kernels: Sequence[Any], last_resort: Any) -> Choice:
+    disabled = os.environ.get("MIXEDQ_DISABLE_KERNELS", "").replace(",", " ").split()
+    choice = Choice([])
+    for kernel in kernels:
+        reason = "named in MIXEDQ_DISABLE_KERNELS" if kernel.name in disabled else kernel.declines(problem)
+        if reason is None:
+            choice.kernels.append(kernel)
+        elif not choice.kernels:
+            choice.refusals[kernel.name] = reason
+    choice.kernels.append(last_resort)
+    return choice
+
+
+def _rows(stack: Tensor, indices: Sequence[int]) -> Tensor:
+    kept = stack.new_empty(len(indices), *stack.shape[1:])
+    for row, index in enumerate(indices):
+        kept[row] = stack[index]
+    return kept
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Packing and checking must not inherit the caller's autograd or autocast."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
