@@ -1,0 +1,38 @@
+"""Any quantized checkpoint, on any hardware, in either engine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mixedq.errors import CheckpointError, MixedQError, RecipeError
+
+if TYPE_CHECKING:
+    from mixedq.config import MixedQConfig
+    from mixedq.engines.modules import quantize
+    from mixedq.engines.transformers import load
+    from mixedq.reports import report
+    from mixedq.schemes import LinearScheme, MoEScheme, register_scheme
+
+# Imported on first use: engines load this package in every process, and `mixedq --help` needs no torch.
+_HOMES = {
+    "LinearScheme": "schemes",
+    "MixedQConfig": "config",
+    "MoEScheme": "schemes",
+    "load": "engines.transformers",
+    "quantize": "engines.modules",
+    "register_scheme": "schemes",
+    "report": "reports",
+}
+__all__ = [
+    "CheckpointError", "LinearScheme", "MixedQConfig", "MixedQError", "MoEScheme", "RecipeError", "load",
+    "quantize", "register_scheme", "report",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mixedq' has no attribute {name!r}")
+    return getattr(import_module(f"mixedq.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

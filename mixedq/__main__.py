@@ -1,0 +1,3 @@
+from mixedq.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Adapters to the programs that run models. They hold no arithmetic."""

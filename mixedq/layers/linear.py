@@ -1,0 +1,118 @@
+"""The quantized linear layer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mixedq.errors import MixedQError
+from mixedq.layers.module import QuantizedModule
+from mixedq.layers.split import Margins, Split, split_linear
+from mixedq.layers.view import FloatView
+from mixedq.schemes import Weight
+
+
+class QuantizedLinear(QuantizedModule):
+    """One or more shards side by side. Neighbours that treat their input alike share a GEMM."""
+
+    bias: Tensor | None  # float32, and whole on every rank
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+        split: Split = Split(),
+    ) -> None:
+        super().__init__(dtype, device)
+        self.in_features, self.out_features, self.split = in_features, out_features, split
+        self.margins: Margins | None = None
+        self.register_buffer("bias", None)
+
+    @classmethod
+    def of(cls, *shards: Weight, dtype: torch.dtype = torch.float32, split: Split = Split()) -> "QuantizedLinear":
+        """A layer on the device of the given weights."""
+        inputs, outputs = len(split.share(shards[0].shape[1])), sum(shard.shape[0] for shard in shards)
+        layer = cls(inputs, outputs, dtype, shards[0].codes.device, split)
+        layer.load(shards)
+        return layer
+
+    def load(self, shards: Sequence[Weight]) -> None:
+        """Take this rank's outputs of each shard, with all their inputs. A second load is in place."""
+        self._load_bias(shards)
+        runs: list[list[Weight]] = []
+        for shard in (replace(shard, bias=None) for shard in shards if shard.shape[0]):
+            if runs and runs[-1][0].joins(shard):
+                runs[-1].append(shard)
+            else:
+                runs.append([shard])
+        weights = [Weight.stack(run) for run in runs]
+        if self.split.ranks > 1:
+            if len(weights) > 1:
+                raise MixedQError("Shards of different schemes cannot be split along their inputs.")
+            weights[0], margins = split_linear(weights[0], self.split)
+            self.margins = None if margins == Margins() else margins
+        self.repack({f"part{index}": weight for index, weight in enumerate(weights) if weight.shape[0]})
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.multiply(input, None if self.split.rank else self._buffers["bias"], self.uses_float_activations())
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None, float_activations: bool = False) -> Tensor:
+        """The product plus the caller's bias. Of a split layer's ranks, only the first is given one."""
+        if self.margins is None:
+            return self._side_by_side(x, bias, float_activations)
+        if not self.margins.gathers:
+            return self._side_by_side(pad(x, self.margins.inputs), bias, float_activations)
+        assert self.split.gather is not None
+        y = pad(self._side_by_side(self.split.gather(x), None, float_activations), self.margins.outputs)
+        return y if bias is None else y + bias.to(y.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        """A read-only float weight that gives the layer's result on float activations."""
+
+        def compute() -> Tensor:
+            matrix = torch.cat([weight.to_float()[0] for weight in self.unpack().values()])
+            if self.margins and self.margins.gathers:
+                raise MixedQError("A layer that gathers its input has no float weight on one rank.")
+            start = self.margins.inputs[0] if self.margins else 0
+            return matrix[:, start : start + self.in_features].contiguous()
+
+        return FloatView(compute, (self.out_features, self.in_features), self.dtype, self.device)
+
+    def unpack(self) -> dict[str, Weight]:
+        return {f"part{i}": part.kernel.unpack(part.problem, part.tensors) for i, part in enumerate(self.parts)}
+
+    def repack(self, weights: dict[str, Weight]) -> None:
+        held = [(part.problem.scheme, (part.problem.outputs, part.problem.inputs)) for part in self.parts]
+        if held != [(weight.scheme, weight.shape) for weight in weights.values()]:
+            self._drop_parts()
+            for label, weight in weights.items():
+                self.add_module(label, self.backend.create_weights(weight.scheme, *weight.shape, self.dtype))
+        for label, weight in weights.items():
+            self.backend.process(getattr(self, label), weight)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+    def _side_by_side(self, x: Tensor, bias: Tensor | None, float_activations: bool) -> Tensor:
+        parts = self._modules
+        if len(parts) == 1:
+            return parts["part0"].forward(x, bias, float_activations)  # type: ignore[union-attr]
+        outputs, start = [x[..., :0]], 0
+        for part in self.parts:
+            stop = start + part.problem.outputs
+            outputs.append(part.forward(x, None if bias is None else bias[start:stop], float_activations))
+            start = stop
+        return torch.cat(outputs, -1)
+
+    def _load_bias(self, shards: Sequence[Weight]) -> None:
+        if all(shard.bias is None for shard in shards):
+            self.bias = None
+            return
+        zeros = [shard.codes.new_zeros(shard.shape[0], dtype=torch.float32) for shard in shards]
+        bias = torch.cat([z if s.bias is None else s.bias for s, z in zip(shards, zeros, strict=True)])
+        self.bias = bias.to(self.device) if self.bias is None else self.bias.copy_(bias)
