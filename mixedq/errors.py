@@ -21,5 +21,9 @@ class CheckpointError(MixedQError):
     """A checkpoint is damaged, inconsistent or of a kind that mixedq does not read."""
 
 
+class ForeignFormatError(CheckpointError):
+    """A checkpoint is quantized by a method that is not mixedq's to read."""
+
+
 class RecipeError(MixedQError):
     """A recipe is mistyped or does not fit the model."""

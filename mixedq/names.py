@@ -1,8 +1,7 @@
 """The one place that knows how layer names differ between checkpoints, models and engines."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import translate
 from functools import lru_cache
 from typing import Generic, TypeVar
@@ -32,13 +31,13 @@ _SYNONYMS = {
     "to_out.0": "to_out",
 }
 _SYNONYM = re.compile(rf"(?<![^.])({'|'.join(map(re.escape, _SYNONYMS))})(?![^.])")
-_STAYS_FLOAT = re.compile(
-    r"(^|\.)(lm_head|embed_out|shared_head\.head|gate|router|router\.layer|gate\.wg|shared_expert_gate"
-    r"|embed_tokens\w*|\w*embeddings?|wte|wpe|shared|relative_attention_bias)$|^(head|output)$"
-)
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|shared_head\.head)$|^(head|output)$")
+_ROUTER = re.compile(r"(^|\.)(gate|router|router\.layer|gate\.wg|shared_expert_gate)$")
+_EMBEDDING = re.compile(r"(^|\.)(embed|embed_tokens\w*|\w*embeddings?|wte|wpe|shared|relative_attention_bias)$")
+_WILDCARD = re.compile(r"[*?\[]")
 
 
-@lru_cache(2**16)
+@lru_cache(2**18)
 def normal(name: str) -> str:
     """The spelling that a layer's names in all checkpoints and engines have in common."""
     return _SYNONYM.sub(lambda match: _SYNONYMS[match[0]], _WRAPPERS.sub("", name))
@@ -46,59 +45,92 @@ def normal(name: str) -> str:
 
 def stays_float(name: str) -> bool:
     """Whether this is a router, an embedding or an output head, which a recipe must name to quantize."""
-    return bool(_STAYS_FLOAT.search(name))
+    return bool(_HEAD.search(name)) or is_router(name) or is_embedding(name)
+
+
+def is_router(name: str) -> bool:
+    return bool(_ROUTER.search(name))
+
+
+def is_embedding(name: str) -> bool:
+    return bool(_EMBEDDING.search(name))
+
+
+def is_expert(name: str) -> bool:
+    """Whether this is a projection of a routed expert, or a stack of them."""
+    return ".experts." in f".{normal(name)}"
+
+
+def expression(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise MixedQError(f"{pattern!r} is not a regular expression: {error}.") from error
 
 
 class Patterns(Generic[Value]):
-    """Module names, wildcards and `re:` patterns. An entry also matches all layers inside its module.
+    """Module names, wildcards and `re:` patterns. If `nested`, an entry also matches all layers inside its module.
 
-    Names are compared by whole components: `mlp.gate` is not `mlp.gate_proj`. Entries start at the start
-    of a name, unless `floating`. Plain names are looked up, so a long table of them costs no scan.
+    Names are compared by whole components: `mlp.gate` is not `mlp.gate_proj`. Entries start at the start of a
+    name, unless `floating`. They are filed under their leading components, so a long table costs no scan.
     """
 
-    def __init__(self, entries: Iterable[tuple[str, Value]], floating: bool = False) -> None:
-        self.entries = list(entries)
-        self._anchored: dict[str, list[int]] = defaultdict(list)
-        self._floating: dict[str, list[int]] = defaultdict(list)
-        self._expressions: list[tuple[re.Pattern[str], bool, int]] = []
+    def __init__(self, entries: Iterable[tuple[str, Value]], floating: bool = False, nested: bool = True) -> None:
+        self.entries, self._nested = list(entries), nested
+        self._regular: list[tuple[re.Pattern[str], int]] = []
+        self._anchored: dict[str, list[tuple[re.Pattern[str] | None, int]]] = {}
+        self._floating: dict[str, list[tuple[re.Pattern[str] | None, int]]] = {}
         for index, (pattern, _) in enumerate(self.entries):
             self._add(index, pattern, floating)
+
+    def __repr__(self) -> str:
+        return repr(self.entries)
 
     def __contains__(self, name: str) -> bool:
         return bool(self.matches(name))
 
     def matches(self, name: str) -> list[int]:
         """The positions of the entries that match, in order."""
-        found = {index for regex, plain, index in self._expressions if regex.match(normal(name) if plain else name)}
-        for parts in (name.split("."), normal(name).split(".")):
-            for stop in range(1, len(parts) + 1):
-                found.update(self._anchored.get(".".join(parts[:stop]), ()))
-                for start in range(stop if self._floating else 0):
-                    found.update(self._floating.get(".".join(parts[start:stop]), ()))
+        found = {index for regex, index in self._regular if regex.match(name)}
+        for text in {name, normal(name)} if self._anchored or self._floating else ():
+            found.update(self._from_start(text, self._anchored))
+            while text and self._floating:
+                found.update(self._from_start(text, self._floating))
+                text = text.partition(".")[2]
         return sorted(found)
 
-    def nearest(self, name: str) -> Value | None:
-        """The value of the most specific entry that matches."""
-        found = [self.entries[index] for index in self.matches(name)]
-        return max(found, key=lambda entry: len(entry[0]))[1] if found else None
+    def nearest(self, name: str) -> tuple[str, Value] | None:
+        """The most specific entry that matches: the longest name, or else the first `re:` pattern."""
+        found = (self.entries[index] for index in self.matches(name))
+        return max(found, key=lambda entry: 0 if entry[0].startswith("re:") else len(entry[0]), default=None)
+
+    def _from_start(self, name: str, table: dict[str, list[tuple[re.Pattern[str] | None, int]]]) -> Iterator[int]:
+        key = name
+        while True:
+            for glob, index in table.get(key, ()):
+                if glob.match(name) if glob else (self._nested or key == name):
+                    yield index
+            if not key:
+                return
+            key = key.rpartition(".")[0]
 
     def _add(self, index: int, pattern: str, floating: bool) -> None:
         if pattern.startswith("re:"):
-            try:
-                self._expressions.append((re.compile(pattern[3:]), False, index))
-            except re.error as error:
-                raise MixedQError(f"{pattern!r} is not a regular expression: {error}.") from error
+            self._regular.append((expression(pattern[3:]), index))
             return
-        spellings = [(pattern, False, floating)]
+        spellings = {pattern: floating}
         wrapped, plain = _WRAPPERS.match(pattern), normal(pattern)
-        if plain and not (wrapped and plain[0] in "*?["):  # `model.*` must not widen to `*`
-            spellings.append((plain, True, floating and not wrapped))
-        for text, is_plain, floats in spellings:
-            if any(wildcard in text for wildcard in "*?["):
-                globs = (f"{before}{text}{after}" for before in ("", "*.")[: 1 + floats] for after in ("", ".*"))
-                self._expressions.append((re.compile("|".join(map(translate, globs))), is_plain, index))
-            else:
-                (self._floating if floats else self._anchored)[text].append(index)
+        if plain and not (wrapped and _WILDCARD.match(plain)):  # `model.*` must not widen to `*`
+            spellings[plain] = floating and not wrapped
+        for text, floats in spellings.items():
+            key, glob = text, None
+            if wildcard := _WILDCARD.search(text):
+                key = text[: wildcard.start()].rpartition(".")[0]
+                glob = re.compile("|".join(translate(text + tail) for tail in ("", ".*")[: 1 + self._nested]))
+            if text:
+                (self._floating if floats and text[0] != "*" else self._anchored).setdefault(key, []).append(
+                    (glob, index)
+                )
 
 
 class Resolver:

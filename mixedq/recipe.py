@@ -19,9 +19,12 @@ _EXAMPLE = "W4A8,*.down_proj=W8A8,lm_head=FLOAT"
 
 
 class Recipe:
-    """A scheme, rules such as `W4A8,*.down_proj=W8A8` of which the last match wins, or a file of them."""
+    """A scheme, rules such as `W4A8,*.down_proj=W8A8` of which the last match wins, or a file of them.
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    Only a caller that has `calibrated` inputs gets the schemes with static scales.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], calibrated: bool = False) -> None:
         text, self._origin = _read(source)
         lines = (line.partition("#")[0] for line in text.splitlines())
         rules = [rule.strip() for line in lines for rule in re.split(r",(?![^{]*})", line) if rule.strip()]
@@ -29,7 +32,7 @@ class Recipe:
             raise RecipeError(f"{self._origin} is empty. Name a scheme, or give rules such as {_EXAMPLE!r}.")
         self.text = ",".join(rules)
         try:
-            self._rules = Patterns(map(_parse_rule, rules), floating=True)
+            self._rules = Patterns((_parse_rule(rule, calibrated) for rule in rules), floating=True)
         except MixedQError as error:
             raise RecipeError(f"{self._origin}: {error}") from None
 
@@ -57,18 +60,21 @@ class Recipe:
         raise RecipeError(f"{self._origin}: the rule for {pattern!r} matches no layer.{guess} {known}.")
 
 
-def parse_scheme(text: str) -> LinearScheme:
+def parse_scheme(text: str, calibrated: bool = False) -> LinearScheme:
     """A family or a registry key, with options after colons: `W4A16:g128`, `W8A8:plain`, `W4A4:channel`."""
     name, *options = (word.strip() for word in text.split(":"))
     rows = {key.upper(): row for key, row in registry().items()}
     if (scheme := rows.get(FAMILIES.get(name.upper(), name.upper()))) is None:
-        known = [*FAMILIES, *(key for key, row in rows.items() if not _needs_calibration(row))]
+        known = [*FAMILIES, *(key for key, row in rows.items() if calibrated or not _needs_calibration(row))]
         guess = "".join(f" Did you mean {close}?" for close in get_close_matches(name.upper(), known, 1))
         raise RecipeError(f"{name!r} is not a scheme.{guess} The schemes are {', '.join(known)}.")
-    if scheme.activation and scheme.activation.rule is Rule.TWO_LEVEL:
+    if not calibrated and scheme.activation and scheme.activation.rule is Rule.TWO_LEVEL:
         scheme = scheme.with_activation(rule=Rule.AMAX)  # float32 block scales need no calibrated range
-    if _needs_calibration(scheme):
-        raise RecipeError(f"{name} needs calibrated input scales. Use a dynamic scheme, such as W8A8 or FP8.")
+    if not calibrated and _needs_calibration(scheme):
+        raise RecipeError(
+            f"{name} needs calibrated input scales. Use a dynamic scheme, such as W8A8 or FP8, "
+            "or calibrate with `mixedq quantize`."
+        )
     if scheme.weight and scheme.weight.number.is_integer and not scheme.transform.hadamard:
         scheme = scheme.with_transform(hadamard=_ROTATION)
     for option in options:
@@ -93,13 +99,13 @@ def _with_option(scheme: LinearScheme, option: str) -> LinearScheme:
     return scheme.with_activation(group=group) if scheme.activation and scheme.activation.group else scheme
 
 
-def _parse_rule(rule: str) -> tuple[str, LinearScheme]:
+def _parse_rule(rule: str, calibrated: bool) -> tuple[str, LinearScheme]:
     pattern, equals, scheme = rule.rpartition("=")
     if equals and not pattern.strip():
         raise RecipeError(f"the rule {rule!r} names no layer. Write rules as in {_EXAMPLE!r}.")
     if "=" in pattern and not pattern.startswith("re:"):
         raise RecipeError(f"{rule!r} has two rules in one. Separate them with commas, as in {_EXAMPLE!r}.")
-    return pattern.strip() or "*", parse_scheme(scheme)
+    return pattern.strip() or "*", parse_scheme(scheme, calibrated)
 
 
 def _names(pattern: str, layer: str) -> bool:

@@ -12,11 +12,13 @@ from mixedq.errors import CheckpointError
 from mixedq.formats import detect_format
 from mixedq.formats.base import Entry
 from mixedq.formats.folder import Folder
-from mixedq.formats.shards import read_headers, read_tensor
+from mixedq.formats.shards import peek_tensor, read_headers, read_tensor
 from mixedq.formats.stored import FLOATS, Stored
 from mixedq.schemes import FLOAT, LinearScheme, Weight
 
-CACHE_PARTS = {"k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "kv_cache_scale", "kv_cache_offset"}
+_CACHE_TENSOR = re.compile(
+    r"\.((q|k|v|kv|prob)_(scale|zero_point)|kv_cache_(scale|offset)|[kv]_proj\.[kv]_bias|fa_[qkv]\.(scale|offset))$"
+)
 _FLOAT_ENTRY = Entry("float", FLOAT)
 _QUANTIZED_PARTS = re.compile(r"q(weight|zeros)|(weight|input)_(\w*scale|packed|offset|zero)\w*|deq_scale|blocks")
 
@@ -39,20 +41,23 @@ class Checkpoint:
         self.config: dict[str, Any] = folder.json("config.json")
         self.format = detect_format(folder, self.config)
         self.infos = read_headers(folder, self.format.stems)
-        self.cache_tensors = {name for name in self.infos if name.rpartition(".")[2] in CACHE_PARTS}
+        self.cache_tensors = {name for name in self.infos if _CACHE_TENSOR.search(name)}
         self.layers = self.format.group([name for name in self.infos if name not in self.cache_tensors])
         self._shapes: dict[object, StoredLayer] = {}
+        self._entries: dict[str, Entry | None] = {}
 
     def entry(self, layer: str) -> Entry | None:
         """The description's entry. Blanket rules also cover norms, routers and the like, which are float."""
-        entry = self.format.describe(layer)
-        return None if entry and not entry.explicit and self._is_plain(layer) else entry
+        if layer not in self._entries:
+            entry = self.format.describe(layer)
+            if (entry is None or not entry.explicit) and self._is_plain(layer):
+                entry = self.format.describe_float(layer) if self._is_float_matrix(layer) else None
+            self._entries[layer] = entry
+        return self._entries[layer]
 
     def is_matrix(self, layer: str) -> bool:
         """Whether the layer is, or could be, a linear layer or a stack of them."""
-        weight = self.layers[layer].get("weight")
-        dimensions = len(self.infos[weight].shape) if weight else 0
-        return dimensions == 2 or (dimensions == 3 and self._stack_size(layer) > 0) or bool(self.entry(layer))
+        return self._is_float_matrix(layer) or bool(self.entry(layer))
 
     def stored(self, layer: str) -> StoredLayer:
         """Check a layer by its headers."""
@@ -61,6 +66,7 @@ class Checkpoint:
         key = (self.entry(layer), experts, *((part, info.dtype, info.shape) for part, info in infos.items()))
         if key not in self._shapes:
             meta = {part: torch.empty(info.shape, dtype=info.dtype, device="meta") for part, info in infos.items()}
+            meta |= {part: peek_tensor(self.folder, infos[part]) for part in self.format.shape_parts if part in infos}
             weight = self.decode(layer, meta, 0 if experts else None)
             self._shapes[key] = StoredLayer(weight.scheme, weight.shape, weight.bias is not None, experts)
         return self._shapes[key]
@@ -85,6 +91,9 @@ class Checkpoint:
             lengths = weight.shape if weight.codes.is_meta and not entry else weight.shape[:1]
             weight = replace(weight, bias=stored.optional("bias", *((length,) for length in lengths)))
         stored.finish()
+        if _only_exact_as_float(weight):
+            matrix, bias = weight.to_float()
+            return Weight(FLOAT, matrix.contiguous(), bias=bias)
         return weight
 
     def problems(self) -> Iterator[str]:
@@ -113,6 +122,11 @@ class Checkpoint:
         for name in sorted(self.infos if names is None else names):
             yield name, read_tensor(self.folder, self.infos[name])
 
+    def _is_float_matrix(self, layer: str) -> bool:
+        weight = self.layers[layer].get("weight")
+        dimensions = len(self.infos[weight].shape) if weight else 0
+        return dimensions == 2 or (dimensions == 3 and self._stack_size(layer) > 0)
+
     def _is_plain(self, layer: str) -> bool:
         parts = self.layers[layer]
         narrow = "weight" in parts and self.infos[parts["weight"]].dtype not in FLOATS
@@ -132,3 +146,10 @@ class Checkpoint:
     def _summary(self, layer: str) -> str:
         types = {part: str(self.infos[name].dtype) for part, name in self.layers[layer].items()}
         return ", ".join(f"{part} ({dtype.removeprefix('torch.')})" for part, dtype in types.items())
+
+
+def _only_exact_as_float(weight: Weight) -> bool:
+    """Float kernels run no transforms, and no scheme has the rarer FP8 types or a scale for each weight."""
+    if (spec := weight.scheme.weight) is None:
+        return weight.scheme != FLOAT
+    return weight.codes.dtype != spec.number.dtype or spec.group == 1

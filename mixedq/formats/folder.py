@@ -4,8 +4,9 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
+from io import BufferedReader
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 from mixedq.errors import CheckpointError
 
@@ -67,7 +68,7 @@ class Folder:
                 raise CheckpointError(f"{self.name(file)} could not be downloaded: {error}") from error
         return self.path / file
 
-    def peek(self, file: str) -> IO[bytes]:
+    def peek(self, file: str) -> BufferedReader:
         """Open a file to read a little of it, without downloading the rest."""
         if self.repo and not (self.path / file).exists():
             from huggingface_hub import HfFileSystem

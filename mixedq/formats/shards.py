@@ -55,11 +55,20 @@ def read_headers(folder: Folder, stems: Sequence[str]) -> dict[str, TensorInfo]:
 
 def read_tensor(folder: Folder, info: TensorInfo) -> Tensor:
     """A copy in memory. A mapped file would count towards the process's memory until its last tensor went."""
+    folder.fetch(info.file)
+    return peek_tensor(folder, info)
+
+
+def peek_tensor(folder: Folder, info: TensorInfo) -> Tensor:
+    """One tensor, without downloading the rest of its file."""
     data = torch.empty(info.nbytes, dtype=torch.uint8, device="cpu")
-    with folder.fetch(info.file).open("rb") as file:
-        file.seek(info.offset)
-        if file.readinto(data.numpy().data) != info.nbytes:
-            raise CheckpointError(f"{folder.name(info.file)} was cut short while it was being read. {_AGAIN}")
+    try:
+        with folder.peek(info.file) as file:
+            file.seek(info.offset)
+            if file.readinto(data.numpy().data) != info.nbytes:
+                raise CheckpointError(f"{folder.name(info.file)} was cut short while it was being read. {_AGAIN}")
+    except OSError as error:
+        raise CheckpointError(f"{folder.name(info.file)} cannot be read: {error}.") from error
     return data.view(info.dtype).view(info.shape) if info.nbytes else torch.empty(info.shape, dtype=info.dtype)
 
 

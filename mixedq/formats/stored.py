@@ -20,6 +20,16 @@ class Stored:
     def __contains__(self, part: str) -> bool:
         return part in self.unused
 
+    def dtype(self, part: str) -> torch.dtype | None:
+        return self.unused[part].dtype if part in self else None
+
+    def shape(self, part: str) -> tuple[int, ...] | None:
+        return tuple(self.unused[part].shape) if part in self else None
+
+    def spelling(self, *names: str) -> str:
+        """Whichever of a tensor's names is stored, or else the first."""
+        return next(filter(self.__contains__, names), names[0])
+
     def error(self, problem: str, remedy: str = "Download or export the checkpoint again.") -> CheckpointError:
         return CheckpointError(f"{self.file}: layer {self.layer}, described as {self.label}, {problem}. {remedy}")
 
@@ -50,7 +60,7 @@ class Stored:
 
     def exponents(self, part: str, *shapes: Sequence[int | None]) -> Tensor:
         """Power-of-two scales, stored as E8M0 or as its bytes."""
-        if part in self and self.unused[part].dtype == torch.uint8:
+        if self.dtype(part) == torch.uint8:
             self.unused[part] = self.unused[part].view(torch.float8_e8m0fnu)
         return self.take(part, (torch.float8_e8m0fnu,), *shapes)
 
