@@ -1,0 +1,1 @@
+"""Making mixed checkpoints, and measuring what they lose."""
