@@ -7,24 +7,36 @@ from mixedq.errors import CheckpointError, MixedQError, RecipeError
 
 if TYPE_CHECKING:
     from mixedq.config import MixedQConfig
+    from mixedq.engines.loading import load
     from mixedq.engines.modules import quantize
-    from mixedq.engines.transformers import load
+    from mixedq.engines.parallel import parallelize
+    from mixedq.engines.pretrained import register
+    from mixedq.engines.schedule import StepSchedule
+    from mixedq.engines.streaming import load_into
+    from mixedq.layers import ColumnParallel, RowParallel
     from mixedq.reports import report
     from mixedq.schemes import LinearScheme, MoEScheme, register_scheme
 
 # Imported on first use: engines load this package in every process, and `mixedq --help` needs no torch.
 _HOMES = {
+    "ColumnParallel": "layers",
     "LinearScheme": "schemes",
     "MixedQConfig": "config",
     "MoEScheme": "schemes",
-    "load": "engines.transformers",
+    "RowParallel": "layers",
+    "StepSchedule": "engines.schedule",
+    "load": "engines.loading",
+    "load_into": "engines.streaming",
+    "parallelize": "engines.parallel",
     "quantize": "engines.modules",
+    "register": "engines.pretrained",
     "register_scheme": "schemes",
     "report": "reports",
 }
 __all__ = [
-    "CheckpointError", "LinearScheme", "MixedQConfig", "MixedQError", "MoEScheme", "RecipeError", "load",
-    "quantize", "register_scheme", "report",
+    "CheckpointError", "ColumnParallel", "LinearScheme", "MixedQConfig", "MixedQError", "MoEScheme", "RecipeError",
+    "RowParallel", "StepSchedule", "load", "load_into", "parallelize", "quantize", "register", "register_scheme",
+    "report",
 ]  # fmt: skip
 
 

@@ -1,51 +1,79 @@
 """Finding a PyTorch model's layers, and quantizing them in place."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import product
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from mixedq.engines.components import ComponentRecipe, check_components, covers
 from mixedq.errors import MixedQError
 from mixedq.formats.stored import is_finite
-from mixedq.layers import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
+from mixedq.layers import ParallelLinear, QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from mixedq.layouts import ExpertsLayout, LinearLayout
 from mixedq.recipe import Recipe
 from mixedq.schemes import FLOAT, Expert, Gating, LinearScheme, Weight, quantize_weight
 from mixedq.schemes.experts import FUNCTIONS
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 Layout = LinearLayout | ExpertsLayout
 
 
-def quantize(module: Model, recipe: str | os.PathLike[str]) -> Model:
-    """Quantize a model's linear layers and experts in place, and return it.
+def quantize(module: Model, recipe: str | os.PathLike[str], *, skip: Container[str] = ()) -> Model:
+    """Quantize the linear layers and experts of a model or a diffusers pipeline in place, and return it.
 
-    Layers that are already quantized are converted. After an error in the recipe, the model is unchanged.
+    Layers that are already quantized are converted, and those whose names are in `skip` are left alone. After an
+    error in the recipe, the model is unchanged.
     """
     rules = Recipe(recipe)
-    layers = list(find_layers(module))
-    tables = [name for name, _ in find_embeddings(module)]
-    rules.check([*tables, *(part for name, _, layout in layers for part in _recipe_names(name, layout))])
-    work = []
-    for name, layer, layout in layers:
-        is_head = isinstance(layout, LinearLayout) and layout.is_head
-        schemes = [rules.scheme_for(part, is_head) for part in _recipe_names(name, layout)]
-        is_float = not isinstance(layer, QuantizedLinear | QuantizedExperts)
-        if any(scheme and not (scheme.is_float and is_float) for scheme in schemes):
-            _require_values(name, layer)
-            work.append((layer, layout, schemes))
+    models = _models(module, rules)
+    check_components(rules, {component: list(_matchable(model)) for component, model in models.items()})
+    scoped = {
+        model: ComponentRecipe(rules, component, is_diffusers=hasattr(model, "register_to_config"))
+        for component, model in models.items()
+    }
+    work = [job for model, own in scoped.items() for job in _jobs(model, own, skip)]
     with torch.no_grad():
-        quantize_embeddings(module, rules)
         for layer, layout, schemes in work:
             if isinstance(layout, LinearLayout):
                 become(layer, _quantize_linear(layer, layout, schemes[0]))
             else:
                 become(layer, _quantize_experts(layer, layout, schemes))
-    seal(module)
+        for model, own in scoped.items():
+            quantize_embeddings(model, own)
+            seal(model)
     return module
+
+
+def _models(target: Any, recipe: Recipe) -> dict[str, nn.Module]:
+    if isinstance(target, nn.Module):
+        return {"": target}
+    if not isinstance(components := getattr(target, "components", None), dict):
+        raise MixedQError(
+            f"A {type(target).__name__} cannot be quantized. Give a torch module or a diffusers pipeline."
+        )
+    return {name: part for name, part in components.items() if isinstance(part, nn.Module) and covers(recipe, name)}
+
+
+def _matchable(model: nn.Module) -> Iterator[str]:
+    yield from (name for name, _ in find_embeddings(model))
+    yield from (part for name, _, layout in find_layers(model) for part in _recipe_names(name, layout))
+
+
+def _jobs(
+    model: nn.Module, recipe: Recipe, skip: Container[str]
+) -> Iterator[tuple[Any, Layout, list[LinearScheme | None]]]:
+    for name, layer, layout in find_layers(model):
+        is_head = isinstance(layout, LinearLayout) and layout.is_head
+        schemes = [recipe.scheme_for(part, is_head) for part in _recipe_names(name, layout)]
+        is_float = not isinstance(layer, QuantizedLinear | QuantizedExperts)
+        if name not in skip and any(scheme and not (scheme.is_float and is_float) for scheme in schemes):
+            require_values(name, layer)
+            if not is_float and (isinstance(layer, ParallelLinear) or layer.split.ranks > 1):
+                raise MixedQError(f"Layer {name} is split over ranks. Quantize the model before it is split.")
+            yield layer, layout, schemes
 
 
 def find_layers(model: nn.Module) -> Iterator[tuple[str, Any, Layout]]:
@@ -73,7 +101,7 @@ def find_embeddings(model: nn.Module) -> Iterator[tuple[str, nn.Embedding]]:
 def quantize_embeddings(model: nn.Module, recipe: Recipe) -> None:
     for name, table in list(find_embeddings(model)):
         if (scheme := recipe.scheme_for(name, only_if_named=True)) and not scheme.is_float:
-            _require_values(name, table)
+            require_values(name, table)
             become(table, QuantizedEmbedding(quantize_weight(table.weight.data, scheme), table.weight.dtype))
 
 
@@ -100,7 +128,7 @@ def _recipe_names(name: str, layout: Layout) -> list[str]:
     return [f"{name}.{index}.{role}_proj" for index in range(layout.experts) for role in layout.shapes]
 
 
-def _require_values(name: str, layer: nn.Module) -> None:
+def require_values(name: str, layer: nn.Module) -> None:
     for part, tensor in layer.named_parameters():
         if tensor.is_meta:
             raise MixedQError(f"Layer {name} is on the meta device. Load its weights first, or use mixedq.load.")
@@ -115,7 +143,7 @@ def _converted(weight: Weight, scheme: LinearScheme | None) -> Weight:
     return quantize_weight(matrix, scheme, bias)
 
 
-def _float_weight(matrix: Tensor, bias: Tensor | None) -> Weight:
+def float_weight(matrix: Tensor, bias: Tensor | None) -> Weight:
     return Weight(FLOAT, matrix.detach(), bias=None if bias is None else bias.detach().float())
 
 
@@ -124,7 +152,7 @@ def _quantize_linear(layer: Any, layout: LinearLayout, scheme: LinearScheme | No
         matrix = torch.cat([weight.to_float()[0] for weight in layer.unpack().values()])
     else:
         matrix = layer.weight.T if layout.transposed else layer.weight
-    return QuantizedLinear.of(_converted(_float_weight(matrix, layer.bias), scheme), dtype=layer.weight.dtype)
+    return QuantizedLinear.of(_converted(float_weight(matrix, layer.bias), scheme), dtype=layer.weight.dtype)
 
 
 def _quantize_experts(layer: Any, layout: ExpertsLayout, schemes: list[LinearScheme | None]) -> QuantizedExperts:
@@ -134,7 +162,7 @@ def _quantize_experts(layer: Any, layout: ExpertsLayout, schemes: list[LinearSch
     else:
         experts = QuantizedExperts(layout.experts, layout.gating, layer.down_proj.dtype, layer.down_proj.device)
         stored = {
-            f"{i}.{role}": _projection(layer, layout, i, role) for i in range(layout.experts) for role in layout.shapes
+            f"{i}.{role}": projection(layer, layout, i, role) for i in range(layout.experts) for role in layout.shapes
         }
     remaining = iter(schemes)
     for index in range(layout.experts):
@@ -144,12 +172,12 @@ def _quantize_experts(layer: Any, layout: ExpertsLayout, schemes: list[LinearSch
     return experts
 
 
-def _projection(layer: Any, layout: ExpertsLayout, index: int, role: str) -> Weight:
+def projection(layer: Any, layout: ExpertsLayout, index: int, role: str) -> Weight:
     fused = layout.gated and role != "down"
     stack = "gate_up_proj" if fused else f"{role}_proj"
     matrix = getattr(layer, stack)[index]
     bias = getattr(layer, f"{stack}_bias")[index] if layout.bias else None
-    weight = _float_weight(matrix.T if layout.transposed else matrix, bias)
+    weight = float_weight(matrix.T if layout.transposed else matrix, bias)
     return weight.rows(layout.rows_of(role)) if fused else weight
 
 

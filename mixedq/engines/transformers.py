@@ -1,7 +1,6 @@
 """Loading a model through Transformers, one tensor at a time."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -11,73 +10,60 @@ from torch import Tensor, nn
 
 from mixedq.backends import backend_for, best_device
 from mixedq.config import MixedQConfig
-from mixedq.engines.modules import become, find_layers, quantize_embeddings, seal
+from mixedq.engines.plans import Parallelism
+from mixedq.engines.streaming import Progress, Stream, float_type, misfit
 from mixedq.errors import CheckpointError, MixedQError
 from mixedq.formats.checkpoint import Checkpoint
 from mixedq.layers import add_norm_bias
-from mixedq.layouts import LinearLayout
 from mixedq.loader import Loader
-from mixedq.names import stays_float
-from mixedq.reports import remember
 
 try:
     import transformers
 except ImportError as error:
     raise MixedQError("Loading a model needs Transformers: install mixedq with the extra [transformers].") from error
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DESCRIPTIONS = ("quantization_config", "compression_config")  # Transformers must not apply its own quantizers
 
 
-def load(
-    path: str | os.PathLike[str],
-    recipe: str | os.PathLike[str] | None = None,
-    device: torch.device | str | None = None,
-    dtype: torch.dtype | str | None = None,
-    *,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    subfolder: str | None = None,
+def assemble(
+    config: MixedQConfig,
+    device: torch.device | str | None,
+    dtype: torch.dtype | str | None,
     trust_remote_code: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
+    loader_class: type[Loader] = Loader,
+    parallelism: Parallelism | None = None,
+    chosen: tuple[Any, Any] | None = None,
+    **options: Any,
 ) -> Any:
-    """Load a checkpoint from a folder or the hub, and quantize it on the way if there is a recipe.
-
-    `progress` is called with the bytes read so far and their total.
-    """
-    config = MixedQConfig.from_pretrained(path, recipe, revision, token, subfolder)
+    """Build and fill a model. `chosen` is the caller's class and config, and `options` go to `from_pretrained`."""
     checkpoint, backend = config.checkpoint, backend_for(device or best_device())
     assert backend.device is not None
-    model_class, model_config = _model_class(checkpoint, trust_remote_code)
-    dtype = _float_type(dtype, backend.default_dtype() or model_config.dtype)
+    model_class, model_config = chosen or _model_class(checkpoint, trust_remote_code)
+    dtype = float_type(dtype, backend.default_dtype() or model_config.dtype)
     with torch.device("meta"), _quiet():
         skeleton = model_class._from_config(deepcopy(model_config), dtype=dtype)
     config.names.alias(_renames(skeleton, checkpoint))
+    stream = Stream(loader_class(config, dtype, backend.device), skeleton, parallelism=parallelism)
+    floats = dict(stream.floats(progress=progress))
+    options |= {"config": model_config, "dtype": dtype}
+    return stream.install(_with_floats(skeleton, list(stream.modules), floats, checkpoint, options))
 
-    loader = Loader(config, dtype, backend.device)
-    modules = {}
-    for name, _, layout in find_layers(skeleton):
-        module = loader.linear(name, layout) if isinstance(layout, LinearLayout) else loader.experts(name, layout)
-        if module is not None:
-            modules[name] = module
-    floats = dict(loader.feed(_with_progress(checkpoint, loader.needed(), progress)))
-    loader.finish()
 
-    model = _with_floats(model_class, model_config, dtype, skeleton, list(modules), floats, checkpoint)
-    for name, module in modules.items():
-        become(model.get_submodule(name), module)
-    if config.recipe:
-        quantize_embeddings(model, config.recipe)
-    remember(model, [*loader.notes, *_unmet(config, loader)])
-    if modules:
-        seal(model)
-    return model.to(backend.device).requires_grad_(False)
+def undescribed(config: Any) -> Any:
+    """A copy of a model's config that says nothing of quantization."""
+    config = deepcopy(config)
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        for key in _DESCRIPTIONS:
+            getattr(part, "__dict__", {}).pop(key, None)
+    return config
 
 
 def _model_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     folder, fields = checkpoint.folder, dict(checkpoint.config)
     if not fields:
         raise CheckpointError(f"{folder.location} has no config.json. Copy the float model's into it.")
-    for key in ("quantization_config", "compression_config"):  # Transformers must not apply its own quantizers
+    for key in _DESCRIPTIONS:
         fields = {name: _without(value, key) for name, value in fields.items() if name != key}
     if trust_remote_code and "AutoModelForCausalLM" in fields.get("auto_map", {}):
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -110,14 +96,6 @@ def _without(value: Any, key: str) -> Any:
     return {name: item for name, item in value.items() if name != key} if isinstance(value, dict) else value
 
 
-def _float_type(asked: torch.dtype | str | None, default: Any) -> torch.dtype:
-    if asked in (None, "auto"):
-        return default if default in _DTYPES.values() else torch.float32
-    if (name := str(asked).removeprefix("torch.")) not in _DTYPES:
-        raise MixedQError(f"The dtype {name} cannot be served. Use one of {', '.join(_DTYPES)}.")
-    return _DTYPES[name]
-
-
 def _renames(model: Any, checkpoint: Checkpoint) -> dict[str, str]:
     """The model's name for each stored layer, by Transformers' own table."""
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -131,25 +109,8 @@ def _renames(model: Any, checkpoint: Checkpoint) -> dict[str, str]:
     }
 
 
-def _with_progress(
-    checkpoint: Checkpoint, names: list[str], progress: Callable[[int, int], None] | None
-) -> Iterator[tuple[str, Tensor]]:
-    done, total = 0, sum(checkpoint.infos[name].nbytes for name in names)
-    for name, tensor in checkpoint.read(names):
-        yield name, tensor
-        done += tensor.nbytes
-        if progress:
-            progress(done, total)
-
-
 def _with_floats(
-    model_class: Any,
-    config: Any,
-    dtype: torch.dtype,
-    skeleton: nn.Module,
-    claimed: list[str],
-    floats: dict[str, Tensor],
-    checkpoint: Checkpoint,
+    skeleton: Any, claimed: list[str], floats: dict[str, Tensor], checkpoint: Checkpoint, options: dict[str, Any]
 ) -> Any:
     """Let Transformers place, convert and tie the float tensors. Claimed layers get stand-ins of no size."""
     tied = getattr(skeleton, "all_tied_weights_keys", {})
@@ -159,22 +120,16 @@ def _with_floats(
                 floats[name] = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
     norm_biases = _take_norm_biases(skeleton, floats) if checkpoint.format.adds_biases else {}
     with _quiet():
-        model, found = model_class.from_pretrained(
-            None, config=config, state_dict=floats, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+        model, found = type(skeleton).from_pretrained(
+            None, state_dict=floats, **options | {"output_loading_info": True, "ignore_mismatched_sizes": True}
         )
-    problems = [
-        *(f"the tensor {name} is missing" for name in sorted(found["missing_keys"])),
-        *(f"the tensor {name} is surplus: the model has no place for it" for name in sorted(found["unexpected_keys"])),
-        *(f"{name} is {list(got)} where the model has {list(want)}" for name, got, want in found["mismatched_keys"]),
-    ]
-    if problems:
-        raise CheckpointError(
-            f"{checkpoint.folder.location}: {'; '.join(problems[:5])}. Check that config.json belongs to these "
-            "weights, and download or export them again."
-        )
+    saved_as = checkpoint.config.get("architectures") or [type(model).__name__]
+    is_part = type(model).__name__ not in saved_as  # such as a base model without its head
+    misfit(checkpoint, found["missing_keys"], () if is_part else found["unexpected_keys"], found["mismatched_keys"])
     for name, bias in norm_biases.items():
         add_norm_bias(model.get_submodule(name), bias)
-    if model.can_generate() and (settings := checkpoint.folder.json("generation_config.json")):
+    settings = checkpoint.folder.json("generation_config.json")
+    if model.can_generate() and settings and options.get("generation_config") is None:
         model.generation_config = transformers.GenerationConfig.from_dict(settings)
     return model
 
@@ -185,18 +140,6 @@ def _take_norm_biases(model: nn.Module, floats: dict[str, Tensor]) -> dict[str, 
         for name, module in model.named_modules()
         if "Norm" in type(module).__name__ and getattr(module, "bias", None) is None and f"{name}.bias" in floats
     }
-
-
-def _unmet(config: MixedQConfig, loader: Loader) -> Iterator[str]:
-    """What the checkpoint or the recipe asks for and Transformers' model cannot do."""
-    checkpoint = config.checkpoint
-    if loader.cache_scales:
-        yield "the checkpoint has KV-cache scales, but the cache stays float"
-    for layer in checkpoint.layers:
-        scheme = config.wanted(layer)
-        skipped = scheme and not scheme.is_float and checkpoint.is_matrix(layer) and not loader.claimed(layer)
-        if skipped and not (stays_float(layer) and "embed" in layer):
-            yield f"{layer} stays float: the model does not run it as a linear layer"
 
 
 @contextmanager

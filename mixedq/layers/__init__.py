@@ -5,8 +5,10 @@ from mixedq.layers.experts import QuantizedExperts
 from mixedq.layers.linear import QuantizedLinear
 from mixedq.layers.module import QuantizedModule
 from mixedq.layers.norm import add_norm_bias
+from mixedq.layers.parallel import ColumnParallel, ParallelLinear, RowParallel
 from mixedq.layers.split import Split
 
 __all__ = [
-    "QuantizedEmbedding", "QuantizedExperts", "QuantizedLinear", "QuantizedModule", "Split", "add_norm_bias",
+    "ColumnParallel", "ParallelLinear", "QuantizedEmbedding", "QuantizedExperts", "QuantizedLinear", "QuantizedModule",
+    "RowParallel", "Split", "add_norm_bias",
 ]  # fmt: skip

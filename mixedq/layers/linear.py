@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mixedq.errors import MixedQError
+from mixedq.layers.inputs import Calibration, Input
 from mixedq.layers.module import QuantizedModule
 from mixedq.layers.split import Margins, Split, split_linear
 from mixedq.layers.view import FloatView
@@ -30,6 +31,7 @@ class QuantizedLinear(QuantizedModule):
         super().__init__(dtype, device)
         self.in_features, self.out_features, self.split = in_features, out_features, split
         self.margins: Margins | None = None
+        self.calibration = Calibration([])
         self.register_buffer("bias", None)
 
     @classmethod
@@ -57,8 +59,13 @@ class QuantizedLinear(QuantizedModule):
             self.margins = None if margins == Margins() else margins
         self.repack({f"part{index}": weight for index, weight in enumerate(weights) if weight.shape[0]})
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self.multiply(input, None if self.split.rank else self._buffers["bias"], self.uses_float_activations())
+    def forward(self, input: Input) -> Tensor:
+        if isinstance(input, tuple) or input.dtype.itemsize == 1:
+            return self.project(self.calibration.expand(input)).to(self.dtype)
+        return self.project(input)
+
+    def project(self, x: Tensor) -> Tensor:
+        return self.multiply(x, None if self.split.rank else self._buffers["bias"], self.uses_float_activations())
 
     def multiply(self, x: Tensor, bias: Tensor | None = None, float_activations: bool = False) -> Tensor:
         """The product plus the caller's bias. Of a split layer's ranks, only the first is given one."""
@@ -94,6 +101,7 @@ class QuantizedLinear(QuantizedModule):
                 self.add_module(label, self.backend.create_weights(weight.scheme, *weight.shape, self.dtype))
         for label, weight in weights.items():
             self.backend.process(getattr(self, label), weight)
+        self.calibration = Calibration(list(weights.values()))
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mixedq.backends import Backend, backend_for
 from mixedq.backends.packed import Packed
+from mixedq.layers.step import STEP
 from mixedq.schemes import Weight
 
 
@@ -32,7 +33,7 @@ class QuantizedModule(torch.nn.Module, ABC):
 
     def uses_float_activations(self) -> bool:
         """Whether this call leaves its input unquantized."""
-        return self.float_activations
+        return self.float_activations or STEP.floating is True
 
     @abstractmethod
     def unpack(self) -> dict[str, Weight]:

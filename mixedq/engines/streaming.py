@@ -1,0 +1,252 @@
+"""Streaming a checkpoint into any module tree, whose names need not be the checkpoint's."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from mixedq.backends import backend_for, best_device
+from mixedq.config import MixedQConfig
+from mixedq.engines.modules import become, find_layers, quantize_embeddings, seal
+from mixedq.engines.plans import Parallelism, choose_styles, matching, with_blocks
+from mixedq.engines.schedule import honour_policy
+from mixedq.engines.slices import Slice, find_slices
+from mixedq.errors import CheckpointError, MixedQError
+from mixedq.formats.checkpoint import Checkpoint
+from mixedq.layers import ParallelLinear, QuantizedExperts, Split
+from mixedq.layers.parallel import reduced
+from mixedq.layouts import LinearLayout
+from mixedq.loader import Loader
+from mixedq.names import stays_float
+from mixedq.reports import remember
+
+Model = TypeVar("Model", bound=nn.Module)
+Progress = Callable[[int, int], None]
+Tensors = Iterable[tuple[str, Tensor]]
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load_into(
+    module: Model,
+    path: str | os.PathLike[str],
+    recipe: str | os.PathLike[str] | None = None,
+    device: torch.device | str | None = None,
+    *,
+    skip: Sequence[str] = (),
+    weights: Tensors | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    subfolder: str | None = None,
+) -> Model:
+    """Fill a module, best one built on the meta device, from a checkpoint. Return it.
+
+    Layers in `skip` stay what they are, with float weights. `weights` stands in for the files' tensors, in any order.
+    """
+    config = MixedQConfig.from_pretrained(path, recipe, revision, token, subfolder)
+    return fill(module, config, device or best_device(), skip=skip, weights=weights)
+
+
+def fill(
+    model: Model,
+    config: MixedQConfig,
+    device: torch.device | str,
+    dtype: torch.dtype | None = None,
+    skip: Sequence[str] = (),
+    parallelism: Parallelism | None = None,
+    weights: Tensors | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """The model is changed only once the whole checkpoint has proved to fit it."""
+    dtype = dtype or float_type(None, next((p.dtype for p in model.parameters() if p.is_floating_point()), None))
+    renamed = remapped(model, config.checkpoint)
+    config.names.alias({new.removesuffix(".weight"): old.removesuffix(".weight") for new, old in renamed.items()})
+    stream = Stream(Loader(config, dtype, backend_for(device).device or device), model, skip, parallelism)
+    floats = _Floats(model, stream, renamed)
+    floats.take(stream.floats(weights, progress))
+    floats.assign()
+    return stream.install(model)
+
+
+def remapped(model: Any, checkpoint: Checkpoint, prefix: str = "") -> dict[str, str]:
+    """{The model's name: the stored name}, for the tensors that its `remap_checkpoint_key` renames one to one."""
+    if not callable(remap := getattr(model, "remap_checkpoint_key", None)):
+        return {}
+    stored = {*checkpoint.infos, *(f"{layer}.weight" for layer in filter(checkpoint.entry, checkpoint.layers))}
+    names = {name: (remap(prefix + name) or name).removeprefix(prefix) for name in stored}
+    counts = Counter(names.values())
+    return {new: old for old, new in names.items() if new != old and counts[new] == 1}
+
+
+def float_type(asked: torch.dtype | str | None, default: Any) -> torch.dtype:
+    if asked in (None, "auto"):
+        return default if default in _DTYPES.values() else torch.float32
+    if (name := str(asked).removeprefix("torch.")) not in _DTYPES:
+        raise MixedQError(f"The dtype {name} cannot be served. Use one of {', '.join(_DTYPES)}.")
+    return _DTYPES[name]
+
+
+def misfit(checkpoint: Checkpoint, missing: Iterable[str], surplus: Iterable[str], shapes: Iterable[Any]) -> None:
+    """Raise if there is any of the three. `shapes` are (name, stored shape, the model's shape)."""
+    problems = [
+        *(f"the tensor {name} is missing" for name in sorted(missing)),
+        *(f"the tensor {name} is surplus: the model has no place for it" for name in sorted(surplus)),
+        *(f"{name} is {list(got)} where the model has {list(want)}" for name, got, want in shapes),
+    ]
+    if problems:
+        raise CheckpointError(
+            f"{checkpoint.folder.location}: {'; '.join(problems[:5])}. Check that config.json belongs to these "
+            "weights, and download or export them again."
+        )
+
+
+class Stream:
+    """One pass over a checkpoint. It fills the layers that mixedq runs, and yields the other tensors."""
+
+    def __init__(
+        self, loader: Loader, model: nn.Module, skip: Sequence[str] = (), parallelism: Parallelism | None = None
+    ) -> None:
+        self.loader, self.config, self.checkpoint = loader, loader.config, loader.config.checkpoint
+        self.parallelism = parallelism if parallelism and parallelism.ranks > 1 else None
+        self.fused = getattr(model, "packed_modules_mapping", None)
+        self.modules: dict[str, nn.Module] = {}
+        self.slices: dict[str, Slice] = {}
+        layouts = {name: layout for name, _, layout in find_layers(model)}
+        skipped = matching([skip] if isinstance(skip, str) else skip, layouts, "the skip list")
+        linears = {name: layout for name, layout in layouts.items() if isinstance(layout, LinearLayout)}
+        styles, split = {}, Split()
+        if ranks := self.parallelism:
+            plannable = {name: layout for name, layout in linears.items() if ranks.plan or name not in skipped}
+            styles, split = choose_styles(model, plannable, ranks.plan, ranks.ranks), Split(ranks.rank, ranks.ranks)
+        for name, layout in layouts.items():
+            module: nn.Module | None
+            if name in skipped:
+                continue
+            if not isinstance(layout, LinearLayout):
+                module = loader.experts(name, replace(layout, split=split))
+            elif name in styles:
+                module = self._parallel(name, replace(layout, fused=self.fused), styles[name])
+            else:
+                module = loader.linear(name, replace(layout, fused=self.fused))
+            if module is not None:
+                self.modules[name] = module
+        self._skipped = {layer for name in skipped for layer in self.config.names.shards(name, self.fused).values()}
+
+    def floats(self, weights: Tensors | None = None, progress: Progress | None = None) -> Iterator[tuple[str, Tensor]]:
+        yield from self.loader.feed(self._read(progress) if weights is None else weights)
+        self.loader.finish()
+
+    def install(self, model: Model) -> Model:
+        """Put the filled layers into a model that has its float tensors."""
+        for name, module in self.modules.items():
+            become(layer := model.get_submodule(name), module)
+            if self.parallelism and isinstance(layer, QuantizedExperts):
+                layer.register_forward_hook(partial(_sum_ranks, self.parallelism.group))
+        if self.config.recipe:
+            quantize_embeddings(model, self.config.recipe)
+        remember(model, [*self.loader.notes, *self._unmet(model)])
+        if self.modules:
+            seal(model)
+        honour_policy(model, self.checkpoint)
+        return model.to(self.loader.device).requires_grad_(False).eval()
+
+    def _parallel(self, name: str, layout: LinearLayout, style: Any) -> nn.Module | None:
+        assert self.parallelism is not None
+        if self.parallelism.plan is not None:
+            shards = filter(None, self.config.names.shards(name, layout.fused).values())
+            style = with_blocks(name, style, [self.checkpoint.stored(shard).shape[0] for shard in shards])
+        dtype, device, group = self.loader.dtype, self.loader.device, self.parallelism.group
+        layer = ParallelLinear(layout.inputs, layout.outputs, style, dtype, device, group)
+        self.loader.linear(name, replace(layout, rows=layer.rows, split=layer.split), layer)
+        self.slices |= find_slices(self.config, name, layout, layer)
+        return layer
+
+    def _read(self, progress: Progress | None) -> Iterator[tuple[str, Tensor]]:
+        checkpoint, slices = self.checkpoint, self.slices
+        sizes = {
+            name: slices[name].nbytes(checkpoint, name) if name in slices else checkpoint.infos[name].nbytes
+            for name in sorted(self.loader.needed())
+        }
+        done, total = 0, sum(sizes.values())
+        for name, size in sizes.items():
+            yield (name, slices[name].read(checkpoint, name)) if name in slices else next(checkpoint.read([name]))
+            done += size
+            if progress:
+                progress(done, total)
+
+    def _unmet(self, model: nn.Module) -> Iterator[str]:
+        """What the checkpoint or the recipe asks for and the model cannot do."""
+        if self.loader.cache_scales:
+            yield "the checkpoint has KV-cache scales, but the cache stays float"
+        for layer in self.checkpoint.layers.keys() - self._skipped if self.config.recipe else ():
+            scheme = self.config.wanted(layer)
+            left = (
+                scheme and not scheme.is_float and self.checkpoint.is_matrix(layer) and not self.loader.claimed(layer)
+            )
+            if left and not (stays_float(layer) and "embed" in layer):
+                yield f"{layer} stays float: the model does not run it as a linear layer"
+
+
+def _sum_ranks(group: Any, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return reduced(output, group)
+
+
+class _Floats:
+    """Finds the stored tensors behind each of a model's float ones."""
+
+    def __init__(self, model: nn.Module, stream: Stream, renamed: dict[str, str]) -> None:
+        self.model, self.checkpoint, self.device = model, stream.checkpoint, stream.loader.device
+        state = model.state_dict(keep_vars=True)
+        claimed = set(map(model.get_submodule, stream.modules))
+        self.state = {k: t for k, t in state.items() if model.get_submodule(k.rpartition(".")[0]) not in claimed}
+        self.sources = {key: [renamed[key]] if key in renamed else self._find(key, stream) for key in self.state}
+        self.arrived: dict[str, Tensor] = {}
+        for name, buffer in model.named_buffers():
+            if buffer.is_meta and name not in state:
+                raise MixedQError(
+                    f"The buffer {name} is on the meta device, and no checkpoint holds it. Build the model with "
+                    "only its parameters there, as accelerate.init_empty_weights does."
+                )
+
+    def take(self, tensors: Tensors) -> None:
+        types = {source: self.state[key].dtype for key, sources in self.sources.items() for source in sources}
+        ignored = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        for name, tensor in tensors:
+            if name in types or not any(re.search(pattern, name) for pattern in ignored):
+                self.arrived[name] = tensor.to(self.device, types.get(name))
+
+    def assign(self) -> None:
+        ties = defaultdict(list)
+        for key, tensor in self.state.items():
+            ties[id(tensor)].append(key)
+        values, missing = {}, []
+        for keys in ties.values():
+            whole = (self.sources[key] for key in keys if self.sources[key] and self._has(self.sources[key]))
+            if (sources := next(whole, None)) is None:
+                missing.append(keys[0])
+            else:
+                parts = [self.arrived[source] for source in sources]
+                values[tuple(keys)] = torch.cat(parts) if parts[1:] else parts[0]
+        shapes = [(keys[0], value.shape, self.state[keys[0]].shape) for keys, value in values.items()]
+        surplus = self.arrived.keys() - {source for sources in self.sources.values() for source in sources}
+        misfit(self.checkpoint, missing, surplus, (row for row in shapes if row[1] != row[2]))
+        for names, value in values.items():
+            held = nn.Parameter(value, False) if isinstance(self.state[names[0]], nn.Parameter) else value
+            for owner, _, part in (name.rpartition(".") for name in names):
+                setattr(self.model.get_submodule(owner), part, held)
+
+    def _has(self, sources: list[str]) -> bool:
+        return all(source in self.arrived for source in sources)
+
+    def _find(self, key: str, stream: Stream) -> list[str]:
+        if key in self.checkpoint.infos:
+            return [key]
+        layer, _, part = key.rpartition(".")
+        shards = list(stream.config.names.shards(layer, stream.fused).values())
+        return [f"{shard}.{part}" for shard in shards] if all(shards) else []
