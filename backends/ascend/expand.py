@@ -1,0 +1,108 @@
+"""Weights that no operator takes stay compressed, and are expanded a bounded chunk at a time."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, linear
+
+from mixedq.backends.ascend.layouts import as_bytes, padded, restored, transform
+from mixedq.backends.kernel import LinearKernel, LinearProblem, Rounding, Tensors
+from mixedq.schemes import INT8, Number, Weight, pack_nibbles, unpack_bits
+
+CHUNK = 2**24  # the most weights that are floats at one time
+_ROWS = 16  # chunks are whole tiles of outputs
+
+
+class Expand(LinearKernel):
+    name = "expand"
+
+    def declines(self, problem: LinearProblem) -> str | None:
+        return unfused_transform(problem)
+
+    def rounding(self, problem: LinearProblem) -> Rounding:
+        return Rounding.NONE
+
+    def note(self, problem: LinearProblem) -> str:
+        return expand_note(problem)
+
+    def pack(self, problem: LinearProblem, weight: Weight) -> Tensors:
+        return compress(weight)
+
+    def unpack(self, problem: LinearProblem, tensors: Tensors) -> Weight:
+        return Weight.expand(problem.scheme, problem.inputs, restored(problem.scheme, tensors))
+
+    def run(
+        self, problem: LinearProblem, x: Tensor, bias: Tensor | None, tensors: Tensors, float_activations: bool
+    ) -> Tensor:
+        x = transform(x, tensors.get("smooth"), problem.scheme.transform.hadamard, x.dtype)
+        bias = None if bias is None else bias.to(x.dtype)
+        parts = [
+            linear(x, expanded(problem, tensors, (rows,), x.dtype), None if bias is None else bias[rows])
+            for rows in chunks(problem.outputs, problem.inputs)
+        ]
+        return side_by_side(parts)
+
+
+def unfused_transform(problem: LinearProblem) -> str | None:
+    """A kernel that declines for this reason is run between transforms in torch."""
+    steps = problem.scheme.transform
+    return f"does not fuse the transform ({steps})" if steps.spans_input or steps.output_rotation else None
+
+
+def expand_note(problem: LinearProblem) -> str:
+    assert problem.scheme.weight is not None
+    recipe = "W8A16" if problem.target.arch == "310p" else "W8A8"
+    smaller = ", and W4A16 to a smaller, less exact one" * (problem.scheme.weight.number.bits == 4 and recipe == "W8A8")
+    return (
+        "slower than bfloat16: the weights are expanded on every call. "
+        f"The recipe {recipe} converts the model to a native scheme while loading{smaller}"
+    )
+
+
+def compress(weight: Weight) -> Tensors:
+    tensors = {name: as_bytes(tensor).contiguous() for name, tensor in weight.tensors.items()}
+    if weight.scheme.weight and weight.scheme.weight.number.bits == 4:
+        tensors["codes"] = pack_nibbles(tensors["codes"])
+    return tensors
+
+
+def chunks(outputs: int, weights_per_output: int) -> Iterator[slice]:
+    step = max(1, CHUNK // weights_per_output // _ROWS) * _ROWS
+    return (slice(start, start + step) for start in range(0, outputs, step))
+
+
+def side_by_side(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def expanded(problem: LinearProblem, tensors: Tensors, index: tuple[Tensor | slice, ...], dtype: torch.dtype) -> Tensor:
+    """The float weights [..., n, K] at `index`. Codes are looked up, which needs no 8-bit float type."""
+    spec = problem.scheme.weight
+    assert spec is not None
+    codes, scales = tensors["codes"][index], tensors["scales"][index]
+    values = codes.float() if spec.number == INT8 else _look_up(codes, spec.number)[..., : problem.inputs]
+    scales = _look_up(scales, spec.scale) if scales.dtype == torch.uint8 else scales.float()
+    if "row_scales" in tensors:
+        scales = scales * tensors["row_scales"][index][..., None]
+    size = min(spec.group or problem.inputs, problem.inputs)
+    values = padded(values, size).unflatten(-1, (-1, size))
+    if "zeros" in tensors:
+        values -= tensors["zeros"][index][..., None]
+    return values.mul_(scales[..., None]).flatten(-2)[..., : problem.inputs].to(dtype).contiguous()
+
+
+def _look_up(data: Tensor, kind: Number | torch.dtype) -> Tensor:
+    return embedding(data.int(), _table(kind, data.device)).flatten(-2)
+
+
+@cache
+def _table(kind: Number | torch.dtype, device: torch.device) -> Tensor:
+    """The one or two float32 values that each byte stands for."""
+    with torch.inference_mode(False):
+        data = torch.arange(256, dtype=torch.uint8, device="cpu")[:, None]
+        if isinstance(kind, torch.dtype):
+            return data.view(kind).float().to(device)
+        codes = unpack_bits(data, 4, signed=kind.is_integer) if kind.bits == 4 else data.view(kind.dtype)
+        return kind.decode(codes).to(device)

@@ -1,0 +1,229 @@
+"""One matrix of every expert, stacked for the grouped matmul, which takes rows sorted by expert."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixedq.backends.ascend.expand import chunks, compress, expanded, side_by_side
+from mixedq.backends.ascend.layouts import (
+    fills_tiles,
+    full_scales,
+    group_size,
+    group_tensors,
+    half,
+    npu,
+    to_19_bits,
+    to_nd,
+    to_nz,
+    transposed_codes,
+    unpacked,
+)
+from mixedq.backends.kernel import LinearProblem, Tensors
+from mixedq.schemes import INT4, INT8, Rule, Weight, unpack_bits
+
+_WIDEST_FUSED = 10240
+_LONGEST_INT4 = 19999
+
+
+@dataclass
+class Groups:
+    """How many of the sorted rows each expert has, as counts or as running totals."""
+
+    sizes: Tensor
+    rows: int
+    cumulative: bool = False
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """Each row's expert. Rows that an engine added as padding go to the last one."""
+        totals = self.sizes if self.cumulative else self.sizes.cumsum(0)
+        rows = torch.arange(self.rows, device=totals.device)
+        return torch.searchsorted(totals, rows, right=True).clamp_max(len(totals) - 1)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """A list of one count is refused, but is also a running total."""
+        return {"group_list": self.sizes, "group_list_type": int(not self.cumulative and len(self.sizes) > 1)}
+
+    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, **operands: Tensor) -> Tensor:
+        lists = {name: [tensor] for name, tensor in operands.items()}
+        return npu.npu_grouped_matmul(
+            [x], [weight], **lists, **self.arguments, split_item=2, group_type=0, output_dtype=dtype
+        )[0]
+
+
+class Matrix(ABC):
+    """A way to hold and multiply the stack. The problem is that of one expert's matrix."""
+
+    quantizes = False
+
+    def __init__(self, problem: LinearProblem) -> None:
+        self.problem, self.dtype, self.spec = problem, half(problem), problem.scheme.weight
+
+    @abstractmethod
+    def declines(self) -> str | None: ...
+
+    @abstractmethod
+    def pack(self, weight: Weight) -> Tensors: ...
+
+    def finish(self, stacks: Tensors) -> Tensors:
+        return stacks
+
+    @abstractmethod
+    def unpack(self, stacks: Tensors, index: int) -> Tensors:
+        """One expert's codes, and any scales and zero points of groups."""
+
+    @abstractmethod
+    def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
+        """The product with activations that stay float."""
+
+
+class FloatMatrix(Matrix):
+    def declines(self) -> str | None:
+        return None if self.spec is None else "takes only float weights"
+
+    def pack(self, weight: Weight) -> Tensors:
+        return {"codes": weight.codes.to(self.dtype)}
+
+    def unpack(self, stacks: Tensors, index: int) -> Tensors:
+        return {"codes": stacks["codes"][index].to(self.problem.dtype)}
+
+    def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
+        return groups.matmul(x, stacks["codes"].mT, self.dtype)
+
+
+class ExpandedMatrix(Matrix):
+    """Some outputs of all experts are expanded at a time, so that no routing is read on the host."""
+
+    def declines(self) -> str | None:
+        return "takes only quantized weights" if self.spec is None else None
+
+    def pack(self, weight: Weight) -> Tensors:
+        return {name: t for name, t in compress(weight).items() if name in ("codes", "scales", "zeros", "row_scales")}
+
+    def unpack(self, stacks: Tensors, index: int) -> Tensors:
+        assert self.spec is not None
+        tensors = {name: stack[index] for name, stack in stacks.items()}
+        if self.spec.number.bits == 4:
+            codes = unpack_bits(tensors["codes"], 4, signed=self.spec.number.is_integer)
+            tensors["codes"] = codes[:, : self.problem.inputs]
+        return tensors
+
+    def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
+        experts: Tensor | slice = slice(None)
+        if len(x) <= len(groups.sizes):  # in decoding, expand only the expert of each row
+            experts, groups = groups.owners, Groups(torch.arange(1, len(x) + 1, device=x.device), len(x), True)
+        parts = [
+            groups.matmul(x, expanded(self.problem, stacks, (experts, rows), self.dtype).mT, self.dtype)
+            for rows in chunks(self.problem.outputs, len(groups.sizes) * self.problem.inputs)
+        ]
+        return side_by_side(parts)
+
+
+class WeightOnlyMatrix(Matrix):
+    def declines(self) -> str | None:
+        problem, spec, group = self.problem, self.spec, group_size(self.problem)
+        if problem.target.arch == "310p":
+            return f"{problem.target} has no quantized grouped matmul"
+        if spec is None or spec.number not in (INT8, INT4) or spec.scale.itemsize == 1:
+            return f"does not take {spec or 'float weights'}"
+        if group and (spec.number == INT8 or problem.inputs % group):
+            return "takes groups only for int4, and only whole ones"
+        return "takes int4 outputs in multiples of 8" if spec.number == INT4 and problem.outputs % 8 else None
+
+    def pack(self, weight: Weight) -> Tensors:
+        scales = full_scales(weight).to(self.dtype)
+        offsets = torch.zeros_like(scales) if weight.zeros is None else -weight.zeros.T.to(self.dtype)
+        tensors = {"codes": transposed_codes(weight), "scales": scales, "offsets": offsets}
+        return tensors if weight.row_scales is None else tensors | {"row_scales": weight.row_scales}
+
+    def unpack(self, stacks: Tensors, index: int) -> Tensors:
+        own = {name: stack[index] for name, stack in self.plain(stacks).items()}
+        scales = group_tensors(self.problem.scheme, own["scales"], own["offsets"], own.get("row_scales"))
+        return {"codes": unpacked(own["codes"]).T} | scales
+
+    def plain(self, stacks: Tensors) -> Tensors:
+        """The stacks in the form that `pack` of this class gives."""
+        return stacks
+
+    def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
+        stacks = self.plain(stacks)
+        scales, offsets = (stacks[name].to(self.dtype).squeeze(1) for name in ("scales", "offsets"))
+        return groups.matmul(x, stacks["codes"], self.dtype, antiquant_scale=scales, antiquant_offset=offsets)
+
+
+class IntegerMatrix(WeightOnlyMatrix):
+    """W8A8, W4A8 and W4A4, with a scale for each row."""
+
+    quantizes = True
+
+    def __init__(self, problem: LinearProblem) -> None:
+        super().__init__(problem)
+        activation = problem.scheme.activation
+        self.numbers = self.spec and self.spec.number, activation and activation.number
+        self.takes_int8 = self.numbers[1] == INT8
+        self.is_tiled = fills_tiles(problem.inputs, problem.outputs // (2 if self.numbers[0] == INT4 else 1))
+        # The fused operator has no meta function for groups, and takes no tiled int8 on an A5.
+        fits = self.is_tiled and problem.outputs <= _WIDEST_FUSED and not group_size(problem)
+        self._fuses = fits and self.takes_int8 and problem.target.arch != "a5"
+
+    def declines(self) -> str | None:
+        problem, activation = self.problem, self.problem.scheme.activation
+        if reason := super().declines():
+            return reason
+        assert self.spec is not None
+        if activation is None or self.numbers not in ((INT8, INT8), (INT4, INT8), (INT4, INT4)):
+            return "takes W8A8, W4A8 and W4A4"
+        if activation.rule is not Rule.AMAX or 0 < activation.group < problem.inputs:
+            return "takes one dynamic scale for each token"
+        if self.spec.zero or self.spec.two_level:
+            return "takes no zero points or second scales"
+        if self.spec.number == INT4 and (problem.target.arch == "a5" or problem.inputs > _LONGEST_INT4):
+            return f"takes int4 weights on A2 and A3, with at most {_LONGEST_INT4} inputs"
+        if not self.takes_int8 and (group_size(problem) or not self.is_tiled):
+            return "takes W4A4 without groups, with inputs in multiples of 16 and outputs in multiples of 64"
+        return None
+
+    def pack(self, weight: Weight) -> Tensors:
+        scales, tensors = full_scales(weight), {"codes": transposed_codes(weight)}
+        if self.numbers[0] == INT8:
+            return tensors | {"scales": scales[0], "rounded": scales[0].bfloat16()}
+        scales = to_19_bits(scales)
+        bits = scales.view(torch.int32).long() & 0xFFFFFFFF
+        if not self.takes_int8:
+            return tensors | {"scales": bits[0]}
+        # The chip multiplies by x - 8, in two halves of four bits. This term puts the 8 back.
+        sums = weight.codes.unflatten(1, (len(scales), -1)).sum(-1, dtype=torch.int32)
+        return tensors | {"scales": bits, "assist": 8 * (sums.T * scales).sum(0)}
+
+    def finish(self, stacks: Tensors) -> Tensors:
+        return stacks | {"codes": to_nz(stacks["codes"])}
+
+    def plain(self, stacks: Tensors) -> Tensors:
+        scales = stacks["scales"].view(len(stacks["scales"]), -1, self.problem.outputs)
+        scales = scales.view(torch.float32)[..., ::2] if scales.dtype == torch.int64 else scales
+        return {"codes": to_nd(stacks["codes"]), "scales": scales, "offsets": torch.zeros_like(scales)}
+
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return npu.npu_dynamic_quant(x, dst_type=torch.int8 if self.takes_int8 else torch.quint4x2)
+
+    def multiply_codes(self, x: Tensor, scales: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
+        rounded = self.numbers[0] == INT8 and self.dtype == torch.bfloat16  # the scale's type sets the output's
+        operands = {"scale": stacks["rounded" if rounded else "scales"], "per_token_scale": scales}
+        if "assist" in stacks:
+            operands["bias"] = stacks["assist"]
+        return groups.matmul(x, stacks["codes"], self.dtype, **operands)
+
+    def swiglu(self, x: Tensor, scales: Tensor, groups: Groups, stacks: Tensors) -> tuple[Tensor, Tensor]:
+        """The gate and up projections, SwiGLU, and its result's int8 codes and scales."""
+        if not self._fuses:
+            y = self.multiply_codes(x, scales, groups, stacks)
+            return npu.npu_dequant_swiglu_quant(y, activate_left=True, quant_mode=1)
+        assist = [stacks["assist"]] if "assist" in stacks else None
+        return npu.npu_grouped_matmul_swiglu_quant_v2(
+            x, [stacks["codes"]], [stacks["scales"].squeeze(1)], scales, **groups.arguments, weight_assist_matrix=assist
+        )

@@ -1,0 +1,130 @@
+"""The chips, and the types and memory layouts that their operators take."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mixedq.backends.kernel import LinearProblem, MoEProblem, Tensors
+from mixedq.schemes import INT4, LinearScheme, Weight, pack_nibbles, unpack_bits
+from mixedq.schemes.transforms import hadamard
+
+npu = torch.ops.npu  # empty until torch_npu is imported, which an NPU tensor implies
+
+CHIPS = {"a2": range(220, 226), "a3": range(250, 256), "a5": range(260, 270), "310p": range(200, 206)}  # SoC versions
+LONGEST_AXIS = 65535
+ND, NZ = 2, 29  # the plain format, and the tiled one that the matrix unit reads fastest
+_LARGEST_ROTATION = 256  # beyond this, two small float32 products are less work than one large one
+
+
+def half(problem: LinearProblem | MoEProblem) -> torch.dtype:
+    """The 16-bit type in which the operators run."""
+    return torch.float16 if problem.dtype == torch.float16 or problem.target.arch == "310p" else torch.bfloat16
+
+
+def group_size(problem: LinearProblem) -> int:
+    """The weight's group, or 0 if one scale covers a row."""
+    spec = problem.scheme.weight
+    return spec.group if spec and spec.group < problem.inputs else 0
+
+
+def padded(tensor: Tensor, multiple: int, dim: int = -1) -> Tensor:
+    short = -tensor.shape[dim] % multiple
+    return pad(tensor, (0, 0) * (-1 - dim) + (0, short)) if short else tensor
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Most chips can only store 8-bit floats; they cannot copy, pad or convert them."""
+    return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def pack_int4(codes: Tensor) -> Tensor:
+    """Eight codes to an int32 along the last dimension."""
+    return pack_nibbles(padded(codes, 8).contiguous()).view(torch.int32)
+
+
+def transposed_codes(weight: Weight) -> Tensor:
+    """Integer codes as contiguous [K, N], or int32 [K, N / 8]."""
+    assert weight.scheme.weight is not None
+    return pack_int4(weight.codes.T) if weight.scheme.weight.number == INT4 else weight.codes.T.contiguous()
+
+
+def unpacked(codes: Tensor) -> Tensor:
+    return unpack_bits(codes, 4, signed=True) if codes.dtype == torch.int32 else codes
+
+
+def fills_tiles(rows: int, row_bytes: int) -> bool:
+    return rows % 16 == 0 and row_bytes % 32 == 0
+
+
+def to_nz(codes: Tensor) -> Tensor:
+    """Tile int8 or packed int4 codes as bytes, if they fill whole tiles."""
+    data = codes.view(torch.int8)
+    return npu.npu_format_cast(data, NZ).view(codes.dtype) if fills_tiles(*data.shape[-2:]) else codes
+
+
+def to_nd(codes: Tensor) -> Tensor:
+    if codes.dtype == torch.int32:
+        return npu.npu_format_cast(codes.view(torch.int8), ND).view(torch.int32)
+    return npu.npu_format_cast(codes, ND)
+
+
+def to_19_bits(scales: Tensor) -> Tensor:
+    """Of a scale passed in 64 bits the chip reads 19, and it truncates. Rounding first halves the error."""
+    return ((scales.float().contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+
+def full_scales(weight: Weight) -> Tensor:
+    """Float32 [groups, N], both levels in one."""
+    assert weight.scales is not None
+    scales = weight.scales.float().T
+    return (scales if weight.row_scales is None else scales * weight.row_scales).contiguous()
+
+
+def kept_tensors(weight: Weight) -> Tensors:
+    """What `unpack` gives back as it came: all but the codes and the scales and zero points of groups."""
+    grouped = weight.scales is not None and weight.scales.shape[1] > 1
+    large = ("codes", "scales", "zeros") if grouped else ("codes",)
+    return {name: as_bytes(tensor).contiguous() for name, tensor in weight.tensors.items() if name not in large}
+
+
+def restored(scheme: LinearScheme, tensors: Tensors) -> Tensors:
+    """Undo `as_bytes` on a weight's codes and scales."""
+    if (spec := scheme.weight) is None:
+        return tensors
+    types = {"codes": spec.number.dtype, "scales": spec.scale}
+    return {name: t.view(types[name]) if name in types and t.dtype == torch.uint8 else t for name, t in tensors.items()}
+
+
+def group_tensors(scheme: LinearScheme, scales: Tensor, offsets: Tensor | None, row_scales: Tensor | None) -> Tensors:
+    """Canonical scales and zero points, from an operator's [groups, N] scales and added offsets."""
+    assert scheme.weight is not None
+    scales = scales if row_scales is None else scales.float() / row_scales
+    tensors = {"scales": scales.T.to(scheme.weight.scale)}
+    if scheme.weight.zero and offsets is not None:
+        tensors["zeros"] = (-offsets.T).to(scheme.weight.zero)
+    return tensors
+
+
+def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}_{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}_")}
+
+
+def transform(x: Tensor, smooth: Tensor | None, block: int, dtype: torch.dtype) -> Tensor:
+    """Smooth and rotate [M, K]. The rotation is one matmul."""
+    x = x if smooth is None else x * smooth
+    if block > _LARGEST_ROTATION:
+        return hadamard(x.float(), block).to(dtype)
+    x = x.to(dtype)
+    return (x.reshape(-1, block) @ _rotation(block, dtype, x.device)).view(x.shape) if block else x
+
+
+@cache
+def _rotation(block: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return hadamard(torch.eye(block, dtype=torch.float32, device="cpu"), block).to(device, dtype)
