@@ -1,0 +1,25 @@
+"""A layer's sizes and generated functions, as compiled code reads them."""
+
+import numpy as np
+
+from mixedq.backends.cpu.emit import I64, Value
+
+_FIELDS = (
+    "inputs", "outputs", "span", "spans", "panel_width", "panels", "panel_bytes", "head_bytes",
+    "chunk",  # the spans that all tokens pass over before the next ones, while those are in cache
+    "row_bytes",  # of a prepared row
+    "token_bytes",  # of a token's prepared rows
+    "work_bytes",  # of the memory that each thread needs for itself
+    "prepare", "multiply",  # addresses of functions
+)  # fmt: skip
+PLAN = np.dtype([(name, np.int64) for name in _FIELDS])
+
+
+class Fields:
+    """A plan's fields in generated code."""
+
+    def __init__(self, address: Value) -> None:
+        self._values = {name: (address.address() + 8 * index).load(I64) for index, name in enumerate(_FIELDS)}
+
+    def __getattr__(self, name: str) -> Value:
+        return self._values[name]

@@ -1,0 +1,152 @@
+"""Calling the compiled code on tensors."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from math import inf
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mixedq.backends.cpu import drivers
+from mixedq.backends.cpu.design import NOTE_BYTES, Design, choose
+from mixedq.backends.cpu.floats import DTYPES
+from mixedq.backends.cpu.layout import LINE, Layout, round_up
+from mixedq.backends.cpu.mixing import activate, combine
+from mixedq.backends.cpu.multiply import BATCH, multiply
+from mixedq.backends.cpu.native import compiled, generated
+from mixedq.backends.cpu.plan import PLAN
+from mixedq.backends.cpu.prepare import BLOCK, prepare
+from mixedq.backends.kernel import LinearRunner, MoEProblem, MoERunner, Tensors
+
+_CHUNK_BYTES = 2**17  # with the next chunk and the tokens, this stays in a second-level cache
+_DTYPE_INDEX = {dtype: index for index, dtype in enumerate(DTYPES)}
+_RECORDS: list[np.ndarray] = []  # compiled code holds their addresses
+
+
+@cache
+def linear_runner(layout: Layout) -> LinearRunner:
+    run, pool = _driver(drivers.linear), _pool()
+    inputs, outputs = layout.inputs, layout.outputs
+    plans = _plans(layout)
+
+    def runner(x: Tensor, bias: Tensor | None, tensors: Tensors, float_activations: bool) -> Tensor:
+        if (dtype := _DTYPE_INDEX.get(x.dtype)) is None:
+            return runner(x.float(), bias, tensors, float_activations).to(x.dtype)
+        bias_address = bias_dtype = 0
+        if bias is not None:
+            if bias.shape != (outputs,) or not bias.is_cpu:
+                raise ValueError(
+                    f"The layer takes a bias [{outputs}] on the CPU, not {list(bias.shape)} on {bias.device}."
+                )
+            bias = (bias if bias.dtype in _DTYPE_INDEX else bias.float()).contiguous()
+            bias_address, bias_dtype = bias.data_ptr(), _DTYPE_INDEX[bias.dtype]
+        tokens, out = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
+        few, many, limit = plans(dtype, float_activations)
+        plan, weight = few() if tokens <= limit else many(), tensors["panels"].data_ptr()
+        threads = torch.get_num_threads()
+        if not run(pool, threads, plan, weight, x.data_ptr(), dtype, tokens, bias_address, bias_dtype, out.data_ptr()):
+            raise MemoryError(f"No memory is left to multiply {tokens} tokens.")
+        return out
+
+    return runner
+
+
+def moe_runner(problem: MoEProblem, layouts: dict[str, Layout]) -> MoERunner:
+    """`layouts` has `up` and `down`, and `gate` unless there is none or `up` holds it too."""
+    run, pool, isa = _driver(drivers.experts), _pool(), layouts["up"].panels.isa
+    plans = [_plans(layouts.get(role, layouts["up"])) for role in ("gate", "up", "down")]
+    gating = generated(activate, (isa, problem.gating, problem.scheme.gate is not None))
+    step = max(drivers.PASS // 2, 8 * problem.experts)  # bounds the memory, and leaves each expert many tokens
+
+    def runner(x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, float_activations: bool) -> Tensor:
+        if (dtype := _DTYPE_INDEX.get(x.dtype)) is None:
+            return runner(x.float(), ids, weights, tensors, float_activations).to(x.dtype)
+        (tokens, choices), out = ids.shape, torch.empty_like(x)
+        ids, weights = ids.to("cpu", torch.int64), weights.to("cpu", torch.float32)
+        options = [plan(dtype, float_activations) for plan in plans]
+        each = tokens * choices / problem.experts
+        layer = _layer(
+            problem,
+            gating,
+            generated(combine, isa),
+            *((few if each <= most else many)() for few, many, most in options),
+        )
+        stacks = [tensors[role].data_ptr() if role in tensors else 0 for role in ("gate", "up", "down")]
+        for first in range(0, tokens, step):
+            offset, routes = first * problem.hidden * x.itemsize, first * choices
+            inputs = x.data_ptr() + offset, dtype, min(step, tokens - first)
+            routing = ids.data_ptr() + 8 * routes, weights.data_ptr() + 4 * routes, choices
+            if not run(pool, torch.get_num_threads(), layer, *stacks, *inputs, *routing, out.data_ptr() + offset):
+                raise MemoryError(f"No memory is left to route {tokens} tokens.")
+        return out
+
+    return runner
+
+
+@cache
+def _plans(layout: Layout) -> Callable[[int, bool], tuple[Callable[[], int], Callable[[], int], float]]:
+    """By type and mode: the plans for few tokens and for many, each compiled when first asked for."""
+
+    @cache
+    def plans(dtype: int, float_activations: bool) -> tuple[Callable[[], int], Callable[[], int], float]:
+        few, many, limit = choose(layout, DTYPES[dtype], float_activations)
+        return cache(partial(_plan, layout, few)), cache(partial(_plan, layout, many)), limit if few != many else inf
+
+    return plans
+
+
+@cache
+def _plan(layout: Layout, design: Design) -> int:
+    width, padded = layout.panels.isa.panel, layout.span * layout.spans
+    row_bytes = (
+        round_up(padded * design.dot.itemsize + layout.spans * NOTE_BYTES + 8, LINE) | LINE
+    )  # odd lines: rows share no cache set
+    expanded_bytes = layout.span * width * design.dot.itemsize * design.expands
+    chunks = -(-layout.spans * (expanded_bytes or layout.record_bytes) // _CHUNK_BYTES)
+    chunk = -(-layout.spans // chunks)
+    fields = {
+        "inputs": layout.inputs,
+        "outputs": layout.outputs,
+        "span": layout.span,
+        "spans": layout.spans,
+        "panel_width": width,
+        "panels": layout.count,
+        "panel_bytes": layout.panel_bytes,
+        "head_bytes": layout.head_bytes,
+        "chunk": chunk,
+        "row_bytes": row_bytes,
+        "token_bytes": row_bytes * design.rows_per_token,
+        "work_bytes": round_up(max(4 * (padded + 2 * BLOCK), 4 * BATCH * width + chunk * expanded_bytes), LINE),
+        "prepare": generated(prepare, design),
+        "multiply": generated(multiply, design),
+    }
+    return _record(PLAN, [fields[name] for name in PLAN.names or ()])
+
+
+@cache
+def _layer(problem: MoEProblem, gating: int, combining: int, *plans: int) -> int:
+    return _record(drivers.EXPERTS, [*plans, problem.experts, problem.hidden, problem.width, gating, combining])
+
+
+@cache
+def _pool() -> int:
+    """torch's own OpenMP threads do the work. A second pool would spin against them."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    entry = ctypes.cast(parallel, ctypes.c_void_p).value if parallel else 0
+    address = _record(drivers.POOL, [entry or 0, compiled(drivers.worker, 1).address])
+    if hasattr(os, "register_at_fork"):  # a child would wait for ever on threads that the fork left behind
+        os.register_at_fork(after_in_child=partial(ctypes.memset, address, 0, 8))
+    return address
+
+
+def _driver(function: Callable[..., int]) -> Any:
+    return compiled(function, function.__code__.co_argcount).ctypes
+
+
+def _record(kind: np.dtype, values: Sequence[int]) -> int:
+    _RECORDS.append(record := np.array(tuple(values), kind))
+    return record.ctypes.data
