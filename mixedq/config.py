@@ -24,7 +24,7 @@ class MixedQConfig:
 
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe | None = None) -> None:
         self.checkpoint, self.recipe = checkpoint, recipe
-        self.names = Resolver(checkpoint.layers)
+        self.names = Resolver(checkpoint.layers, checkpoint.format.fused())
 
     @classmethod
     def from_pretrained(
@@ -54,7 +54,7 @@ class MixedQConfig:
     def tied_embedding(self) -> str | None:
         """The stored embedding that is also the output head, if no head is stored."""
         config = self.checkpoint.config
-        tied = config.get("tie_word_embeddings", config.get("text_config", {}).get("tie_word_embeddings", True))
+        tied = config.get("tie_word_embeddings", (config.get("text_config") or {}).get("tie_word_embeddings", True))
         if not tied or self.names.find(HEAD):
             return None
         tables = (
@@ -74,15 +74,16 @@ class MixedQConfig:
     def linear_names(self) -> Iterator[str]:
         """What recipes match: stored matrices, each projection of each stacked expert, and a tied head."""
         for layer in filter(self.checkpoint.is_matrix, self.checkpoint.layers):
-            if experts := self.checkpoint.stored(layer).experts:
-                roles = (
-                    ("gate", "up") if normal(layer).endswith("gate_up_proj") else (normal(layer).split(".")[-1][:-5],)
-                )
-                yield from (stacked_name(layer, index, role) for index in range(experts) for role in roles)
-            else:
-                yield layer
+            yield from self.projections(layer)
         if self.tied_embedding:
             yield HEAD
+
+    def projections(self, layer: str) -> list[str]:
+        """A stored layer itself or, for a stack, the names that its experts' projections would have."""
+        if not (experts := self.checkpoint.stored(layer).experts):
+            return [layer]
+        roles = normal(layer).rpartition(".")[2].removesuffix("_proj").split("_")
+        return [stacked_name(layer, index, role) for index in range(experts) for role in roles]
 
     def digest(self) -> str:
         """Differs whenever the layers' schemes or shapes could; for compilation caches."""

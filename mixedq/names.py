@@ -1,7 +1,7 @@
 """The one place that knows how layer names differ between checkpoints, models and engines."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from fnmatch import translate
 from functools import lru_cache
 from typing import Generic, TypeVar
@@ -10,7 +10,9 @@ from mixedq.errors import MixedQError
 
 Value = TypeVar("Value")
 
-FUSED: dict[str, Sequence[str]] = {
+Fused = Mapping[str, Sequence[str]]  # the last word of a fused layer's name: those of its parts
+
+FUSED: Fused = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
@@ -19,6 +21,7 @@ FUSED: dict[str, Sequence[str]] = {
     "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
     "w13": ("w1", "w3"),
 }
+_RENAMED: Fused = {"qkv_proj": ("qkv",), "qkv": FUSED["qkv_proj"], "proj": ("out_proj",)}  # in vision towers
 _WRAPPERS = re.compile(r"^((language_)?model(\.|$))+")
 _SYNONYMS = {
     "block_sparse_moe.input_linear": "mlp.experts.gate_up_proj",
@@ -59,6 +62,10 @@ def is_embedding(name: str) -> bool:
 def is_expert(name: str) -> bool:
     """Whether this is a projection of a routed expert, or a stack of them."""
     return ".experts." in f".{normal(name)}"
+
+
+def tower_of(name: str, towers: Container[str]) -> str:
+    return next((word for word in name.split(".") if word != "model" and word in towers), "model")
 
 
 def expression(pattern: str) -> re.Pattern[str]:
@@ -136,7 +143,9 @@ class Patterns(Generic[Value]):
 class Resolver:
     """Finds the stored layers behind a model's or an engine's name for a layer."""
 
-    def __init__(self, stored: Iterable[str]) -> None:
+    def __init__(self, stored: Iterable[str], towers: Mapping[str, Fused] | None = None) -> None:
+        """`towers` is the checkpoint's own table of fused names for `model`, `visual` or `vision_model`."""
+        self._towers = towers or {}
         self._exact = {name: name for name in stored}
         self._normal: dict[str, str | None] = {}
         self._index(self._exact)
@@ -150,13 +159,13 @@ class Resolver:
     def find(self, name: str) -> str | None:
         return self._exact.get(name) or self._normal.get(normal(name))
 
-    def shards(self, name: str, fused: Mapping[str, Sequence[str]] | None = None) -> dict[str, str | None]:
+    def shards(self, name: str, fused: Fused | None = None) -> dict[str, str | None]:
         """The layer itself if it is stored whole, or else its parts; each with its stored name or None."""
         parent, dot, leaf = name.rpartition(".")
-        parts = (fused or {}).get(leaf) or FUSED.get(leaf)
-        if self.find(name) or not parts:
-            return {name: self.find(name)}
-        return {parent + dot + part: self.find(parent + dot + part) for part in parts}
+        tables = self._towers.get(tower_of(name, self._towers), {}), fused or {}, FUSED, _RENAMED
+        options = [[name], *([parent + dot + part for part in table.get(leaf, ())] for table in tables)]
+        parts = next((parts for parts in options if any(map(self.find, parts))), None)
+        return {part: self.find(part) for part in parts or next(filter(None, options[1:4]), [name])}
 
     def _index(self, names: Mapping[str, str]) -> None:
         for name, stored in names.items():

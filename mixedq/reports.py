@@ -1,9 +1,10 @@
 """What each layer runs on, and why."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from torch import nn
 
@@ -12,7 +13,7 @@ from mixedq.backends.packed import Packed
 from mixedq.errors import printable
 from mixedq.layers import QuantizedEmbedding, QuantizedLinear, QuantizedModule
 
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.\[])")
+_INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.\[])")
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,13 @@ class LayerReport:
     name: str
     scheme: str  # the registry key
     kernel: str
-    bytes: int
+    bytes: int | None  # None where only a description is known
     detail: str = "float"  # the scheme in words
     refused: dict[str, str] = field(default_factory=dict)  # better kernels, with their reasons
     notes: tuple[str, ...] = ()
 
     @staticmethod
-    def of(name: str, packed: Packed, nbytes: int, notes: Iterable[str] = ()) -> "LayerReport":
+    def of(name: str, packed: Packed, nbytes: int | None, notes: Iterable[str] = ()) -> "LayerReport":
         """The row for a layer whose kernel is chosen; it need not be loaded."""
         kernel, problem = packed.kernel, packed.problem
         notes = [*notes, kernel.note(problem)] if kernel.note(problem) else list(notes)
@@ -52,7 +53,7 @@ class Report:
 
     @property
     def bytes(self) -> int:
-        return sum(layer.bytes for layer in self.layers)
+        return sum(layer.bytes or 0 for layer in self.layers)
 
     def __str__(self) -> str:
         groups: dict[tuple[str, ...], list[LayerReport]] = defaultdict(list)
@@ -62,10 +63,11 @@ class Report:
             reasons = (f"not {kernel}: {reason}" for kernel, reason in layer.refused.items())
             remarks |= {f"{layer.scheme} on {layer.kernel}: {text}": None for text in (*layer.notes, *reasons)}
         rows = [("layer", "count", "scheme", "numbers", "kernel", "size")]
-        for (name, *columns), layers in groups.items():
-            size = readable(sum(layer.bytes for layer in layers))
-            rows.append((name if layers[1:] else layers[0].name, str(len(layers)), *columns, size))  # type: ignore[arg-type]
-        rows.append(("total", str(len(self)), "", "", "", readable(self.bytes)))
+        variants = Counter(name for name, *_ in groups)
+        for (name, scheme, detail, kernel), layers in groups.items():
+            name = _with_ranges(layers) if variants[name] > 1 or not layers[1:] else name
+            rows.append((name, str(len(layers)), scheme, detail, kernel, _size(layers)))
+        rows.append(("total", str(len(self)), "", "", "", _size(self.layers)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = [
             "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<><<<>", widths, strict=True))
@@ -94,6 +96,25 @@ def fold(name: str) -> str:
 def readable(nbytes: int) -> str:
     unit = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
     return f"{nbytes / 1024**unit:.1f} {' KMGT'[unit]}iB" if unit else f"{nbytes} B"
+
+
+def _size(layers: list[LayerReport]) -> str:
+    sizes = [layer.bytes for layer in layers if layer.bytes is not None]
+    return readable(sum(sizes)) if len(sizes) == len(layers) else "?"
+
+
+def _with_ranges(layers: list[LayerReport]) -> str:
+    """`layers.{0-2,5}.mlp`: which of the layers that fold to one name a row stands for."""
+    columns = zip(*(_INDEX.findall(layer.name) for layer in layers), strict=False)
+    spans = (_spans(sorted(set(map(int, column)))) for column in columns)
+    return _INDEX.sub(lambda _: next(spans, "*"), layers[0].name)
+
+
+def _spans(numbers: list[int]) -> str:
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    texts = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    texts = [*texts[:3], "...", texts[-1]] if texts[5:] else texts
+    return f"{{{','.join(texts)}}}" if numbers[1:] else texts[0]
 
 
 def _fold_sentence(note: str) -> str:

@@ -12,10 +12,11 @@ from torch import Tensor
 from mixedq.errors import CheckpointError
 from mixedq.formats.folder import Folder
 from mixedq.formats.stored import Stored
-from mixedq.names import Patterns
+from mixedq.names import Fused, Patterns
 from mixedq.schemes import LinearScheme, Weight
 
 Layers = dict[str, dict[str, str]]  # layer: {part: the stored tensor's name}
+LENT = "lent "  # starts the parts that belong to another layer. A layer without an entry has no use for them
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,17 @@ class Format(ABC):
         return None
 
     def rules(self) -> dict[str, Entry | None]:
-        """The layers and patterns that the description names, most specific first. `*` is all the rest."""
+        """The layers and patterns that the description names. `*` is all the rest."""
         return {"*": None}
+
+    @property
+    def lists_layers(self) -> bool:
+        """Whether `rules` names the quantized layers themselves."""
+        return False
+
+    def fused(self) -> dict[str, Fused]:
+        """The description's own fused names, by tower."""
+        return {}
 
     def group(self, tensors: Collection[str]) -> Layers:
         """Sort tensors into layers. One that is left out is knowingly dropped; one may serve several."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from mixedq.errors import CheckpointError
 from mixedq.formats import detect_format
-from mixedq.formats.base import Entry
+from mixedq.formats.base import LENT, Entry
 from mixedq.formats.folder import Folder
 from mixedq.formats.shards import peek_tensor, read_headers, read_tensor
 from mixedq.formats.stored import FLOATS, Stored
@@ -31,20 +32,24 @@ class StoredLayer:
     shape: tuple[int, int]
     has_bias: bool
     experts: int = 0
+    transposed: bool = False  # a stack that only decodes as [E, K, N]; its shape is then K, N
 
 
 class Checkpoint:
     """Reads descriptions and headers at once, and tensors when asked."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, with_headers: bool = True) -> None:
         self.folder = folder
         self.config: dict[str, Any] = folder.json("config.json")
         self.format = detect_format(folder, self.config)
-        self.infos = read_headers(folder, self.format.stems)
+        self.infos = read_headers(folder, self.format.stems) if with_headers else {}
         self.cache_tensors = {name for name in self.infos if _CACHE_TENSOR.search(name)}
         self.layers = self.format.group([name for name in self.infos if name not in self.cache_tensors])
         self._shapes: dict[object, StoredLayer] = {}
         self._entries: dict[str, Entry | None] = {}
+        for layer, parts in self.layers.items():
+            if (lent := [part for part in parts if part.startswith(LENT)]) and not self.entry(layer):
+                self.layers[layer] = {part: parts[part] for part in parts.keys() - lent}
 
     def entry(self, layer: str) -> Entry | None:
         """The description's entry. Blanket rules also cover norms, routers and the like, which are float."""
@@ -67,8 +72,7 @@ class Checkpoint:
         if key not in self._shapes:
             meta = {part: torch.empty(info.shape, dtype=info.dtype, device="meta") for part, info in infos.items()}
             meta |= {part: peek_tensor(self.folder, infos[part]) for part in self.format.shape_parts if part in infos}
-            weight = self.decode(layer, meta, 0 if experts else None)
-            self._shapes[key] = StoredLayer(weight.scheme, weight.shape, weight.bias is not None, experts)
+            self._shapes[key] = self._measure(layer, meta, experts)
         return self._shapes[key]
 
     def decode(
@@ -121,6 +125,17 @@ class Checkpoint:
         """Tensors one at a time, those of a layer or an expert together."""
         for name in sorted(self.infos if names is None else names):
             yield name, read_tensor(self.folder, self.infos[name])
+
+    def _measure(self, layer: str, meta: dict[str, Tensor], experts: int) -> StoredLayer:
+        try:
+            weight = self.decode(layer, meta, 0 if experts else None)
+        except CheckpointError:
+            with suppress(CheckpointError):
+                if experts:
+                    weight = self.decode(layer, meta, 0, transposed=True)
+                    return StoredLayer(weight.scheme, weight.shape[::-1], weight.bias is not None, experts, True)
+            raise
+        return StoredLayer(weight.scheme, weight.shape, weight.bias is not None, experts)
 
     def _is_float_matrix(self, layer: str) -> bool:
         weight = self.layers[layer].get("weight")

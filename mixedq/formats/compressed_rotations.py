@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from mixedq.formats.base import Layers, size, unread
+from mixedq.formats.base import LENT, Layers, size, unread
 from mixedq.formats.stored import FLOATS, Stored
 from mixedq.names import Patterns, is_embedding
 from mixedq.schemes import Weight
@@ -81,7 +81,7 @@ class Rotations:
         matrices: dict[str, dict[str, str]] = {}
         for name in [name for name in layers if name.rpartition(".")[2] in self._modules]:
             group, parts = self._modules[name.rpartition(".")[2]], layers.pop(name)
-            matrices.setdefault(group, {}).update({f"{group} {part} {name}": parts[part] for part in parts})
+            matrices.setdefault(group, {}).update({f"{LENT}{group} {part} {name}": parts[part] for part in parts})
         for layer, parts in layers.items() if matrices else ():
             if "weight_packed" in parts or "weight" in parts:
                 self._lend(layer, parts, matrices)
@@ -124,13 +124,13 @@ def rotate(weight: Weight, rotations: Iterable[Rotation], stored: Stored) -> Wei
         else:
             matrix = _matrix(rotation, block, stored, weight.codes.device)
             weight = replace(weight, scheme=weight.scheme.with_transform(kronecker=True), right=matrix)
-    stored.drop(*(part for part in list(stored.unused) if " " in part))  # the matrices of other sizes
+    stored.drop(*(part for part in list(stored.unused) if part.startswith(LENT)))  # the matrices of other sizes
     return weight
 
 
 def _matrix(rotation: Rotation, block: int, stored: Stored, device: torch.device) -> Tensor:
     def take(part: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...]) -> Tensor:
-        prefix = f"{rotation.group} {part} "
+        prefix = f"{LENT}{rotation.group} {part} "
         names = [name for name in stored.unused if name.startswith(prefix) and stored.shape(name) == shape]
         own = [name for name in names if name.endswith(f" {stored.layer}.{rotation.group}_{rotation.location}")]
         name = next(iter(own or names), f"{rotation.group}_{rotation.location}.{part}")

@@ -89,9 +89,13 @@ class ModelOpt(Format):
             return self.beneath.describe(layer)
         return None if self.blanket is None or layer in self.excluded else self.blanket
 
+    @property
+    def lists_layers(self) -> bool:
+        return bool(self.listed.entries)
+
     def rules(self) -> dict[str, Entry | None]:
         rest = self.beneath.rules() if self.beneath else {**dict(self.excluded.entries), "*": self.blanket}
-        return {**dict(self.listed.entries), **rest}
+        return {**rest, **dict(self.listed.entries)}
 
     def decode(self, entry: Entry, stored: Stored) -> Weight:
         if self.beneath and entry.label not in _SCHEMES:

@@ -3,15 +3,17 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from mixedq.errors import CheckpointError
-from mixedq.formats.base import Entry, Format, Layers, narrow_zeros
+from mixedq.formats.base import Entry, Format, Layers, narrow_zeros, pattern_list, unread
 from mixedq.formats.folder import Folder
 from mixedq.formats.stored import FLOATS, Stored
+from mixedq.names import FUSED, Fused, Patterns, tower_of
 from mixedq.schemes import E2M1, E4M3, INT4, Rule, Weight, linear_scheme, unpack_bits
 
 _SCHEMES = {
@@ -47,6 +49,9 @@ class ModelSlim(Format):
     types: dict[str, str]  # by tensor
     packed: bool  # unversioned files give each 4-bit weight a byte
     rotations: dict[str, str]  # QuaRot's online rotations, by layer
+    ignored: Patterns[None]
+    towers: dict[str, Fused]
+    cache: str | None = None
 
     @classmethod
     def detect(cls, folder: Folder, config: dict[str, Any]) -> Self | None:
@@ -59,7 +64,22 @@ class ModelSlim(Format):
         types = {name: kind for name, kind in description.items() if "." in name and isinstance(kind, str)}
         quarot = (description.get("metadata") or {}).get("quarot") or {}
         rotations = {layer: kind for kind in _ROTATIONS for layer in quarot.get(kind, {}).get("layers", ())}
-        return cls(folder.name(files[0]), types, "version" in description, rotations)
+        towers = _towers(description.get("packed_modules_mapping") or {})
+        ignored = [part for name, _ in pattern_list(description, "ignore").entries for part in _parts(name, towers)]
+        kv = description.get("kv_cache_type") or description.get("kv_quant_type") or description.get("fa_quant_type")
+        ignored_layers = Patterns(dict.fromkeys(ignored).items())
+        return cls(folder.name(files[0]), types, "version" in description, rotations, ignored_layers, towers, kv)
+
+    @property
+    def lists_layers(self) -> bool:
+        return True
+
+    def fused(self) -> dict[str, Fused]:
+        return self.towers
+
+    def rules(self) -> dict[str, Entry | None]:
+        names = (re.sub(r"(\.linear)?\.weight$", "", name) for name in self.types if name.endswith(".weight"))
+        return {name: self.describe(name) for name in names if not re.search(r"norm(\.module)?$", name)}
 
     def group(self, tensors: Collection[str]) -> Layers:
         layers = super().group(tensors)
@@ -75,7 +95,8 @@ class ModelSlim(Format):
         for name, kind in self.types.items():
             if kind != "FLOAT" and name not in tensors and not name.endswith(".quant_type"):
                 layer, _, part = name.rpartition(".")
-                if kind != "W8A8" or part not in ("weight_scale", "weight_offset"):
+                derived = kind == "W8A8" and part in ("weight_scale", "weight_offset")
+                if not derived and layer not in self.ignored:
                     yield (
                         f"{self.file}: layer {layer}, described as {kind}, has no tensor {part}. "
                         "Download or export the checkpoint again."
@@ -83,22 +104,10 @@ class ModelSlim(Format):
 
     def describe(self, layer: str) -> Entry | None:
         kind = self.types.get(f"{layer}.weight") or self.types.get(f"{layer}.linear.weight", "FLOAT")
-        if kind == "FLOAT" and layer not in self.rotations:
-            return None
-        if (key := {**_SCHEMES, "FLOAT": "FLOAT"}.get(kind.replace("_FLATQUANT", ""))) is None:
-            raise CheckpointError(
-                f"{self.file}: layer {layer} has the type {kind}, which mixedq does not read. "
-                f"Export it as one of {', '.join(_SCHEMES)}."
-            )
-        scheme = linear_scheme(key)
-        if scheme.weight and scheme.weight.number == INT4:
-            scheme = scheme.with_weight(group=0, scale=torch.float32)
-        if scheme.activation and scheme.activation.rule is Rule.POWER_UP:
-            divisor = _MX_DIVISORS[scheme.activation.number]
-            scheme = scheme.with_activation(rule=Rule.POWER_DOWN, divisor=divisor, ties_away=True)
-        elif scheme.activation:
-            scheme = scheme.with_activation(group=0, zero_point=scheme.activation.rule is Rule.STATIC)
-        return Entry(kind, scheme, options=self.rotations.get(layer))
+        kind = "FLOAT" if layer in self.ignored else kind
+        if kind != "FLOAT" and kind.replace("_FLATQUANT", "") not in _SCHEMES:
+            raise unread(self.file, f"the type {kind} for layer {layer}", _SCHEMES)
+        return None if kind == "FLOAT" and layer not in self.rotations else _entry(kind, self.rotations.get(layer))
 
     def decode(self, entry: Entry, stored: Stored) -> Weight:
         spec = entry.scheme.weight
@@ -136,6 +145,36 @@ class ModelSlim(Format):
             raise stored.error(f"has {scales.shape[1]} scales in a row, which do not divide {codes.shape[1]} inputs")
         scheme = entry.scheme.with_weight(group=group if scales.shape[1] > 1 else 0)
         return Weight(scheme, codes, scales).with_zeros(narrow_zeros(zeros))
+
+
+@cache
+def _entry(kind: str, rotation: str | None) -> Entry:
+    scheme = linear_scheme(_SCHEMES.get(kind.replace("_FLATQUANT", ""), "FLOAT"))
+    if scheme.weight and scheme.weight.number == INT4:
+        scheme = scheme.with_weight(group=0, scale=torch.float32)
+    if scheme.activation and scheme.activation.rule is Rule.POWER_UP:
+        divisor = _MX_DIVISORS[scheme.activation.number]
+        scheme = scheme.with_activation(rule=Rule.POWER_DOWN, divisor=divisor, ties_away=True)
+    elif scheme.activation:
+        scheme = scheme.with_activation(group=0, zero_point=scheme.activation.rule is Rule.STATIC)
+    return Entry(kind, scheme, options=rotation)
+
+
+def _towers(mapping: dict[str, Any]) -> dict[str, Fused]:
+    """Fused names stand in a table for each tower, or directly for all of them."""
+    flat = {name: parts for name, parts in mapping.items() if not isinstance(parts, dict)}
+    towers = {"model": flat} | {name: flat | table for name, table in mapping.items() if name not in flat}
+    for parts in (parts for table in towers.values() for parts in table.values()):
+        if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
+            raise TypeError("packed_modules_mapping must give lists of names")
+    return dict(towers)
+
+
+def _parts(name: str, towers: dict[str, Fused]) -> list[str]:
+    """A layer and, if its name is a fused one, its parts."""
+    parent, dot, leaf = name.rpartition(".")
+    tables = towers[tower_of(name, towers)], FUSED
+    return [name, *(parent + dot + part for part in next((table[leaf] for table in tables if leaf in table), ()))]
 
 
 def _int4(stored: Stored, outputs: int, along_inputs: bool) -> Tensor:
@@ -183,6 +222,8 @@ def _with_transforms(weight: Weight, entry: Entry, stored: Stored) -> Weight:
         if scheme.activation and scheme.activation.rule is Rule.AMAX:
             scheme = scheme.with_activation(rule=Rule.CLIPPED)
             weight = replace(weight, input_scale=stored.positive("clip_ratio"))
+        elif scheme.activation is None:
+            stored.drop("clip_ratio")
     elif entry.options:
         sides = _ROTATIONS[str(entry.options)]
     else:

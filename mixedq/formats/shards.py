@@ -1,6 +1,7 @@
 """Safetensors files: which ones hold the weights, what their headers say, and their tensors."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import filter as matching
 from math import prod
 from pathlib import PurePosixPath, PureWindowsPath
@@ -20,6 +21,8 @@ DTYPES = {
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool,
     "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
 }  # fmt: skip
+_REQUESTS = 8  # at a time, for headers on the hub
+_NAMED_FILES = 10
 _AGAIN = "Download or export it again."
 
 
@@ -40,8 +43,8 @@ def read_headers(folder: Folder, stems: Sequence[str]) -> dict[str, TensorInfo]:
         return {}
     index, listed, files = _weight_files(folder, stems)
     infos: dict[str, TensorInfo] = {}
-    for file in files:
-        for name, info in _header(folder, file).items():
+    for file, header in _headers(folder, index, files).items():
+        for name, info in header.items():
             if name in infos and name not in listed:
                 raise CheckpointError(
                     f"{name} is in both {folder.name(infos[name].file)} and {file}. Remove the stale file."
@@ -91,9 +94,26 @@ def _read_index(folder: Folder, index: str) -> dict[str, str]:
         # By name, not by resolved path: the hub's cache links each file to a blob elsewhere.
         if any(path.anchor or ".." in path.parts for path in (PurePosixPath(file), PureWindowsPath(file))):
             raise CheckpointError(f"{folder.name(index)} names {file}, which is outside the folder. {_AGAIN}")
-        if not folder.has(file):
-            raise CheckpointError(f"{folder.name(index)} names {file}, which is missing. Download that file.")
     return listed
+
+
+def _headers(folder: Folder, index: str, files: list[str]) -> dict[str, dict[str, TensorInfo]]:
+    """All the headers, or an error with a line for each damaged file."""
+
+    def attempt(file: str) -> dict[str, TensorInfo] | str:
+        if not folder.has(file):
+            return f"{folder.name(index)} names {file}, which is missing. Download that file."
+        try:
+            return _header(folder, file)
+        except CheckpointError as error:
+            return str(error)
+
+    with ThreadPoolExecutor(_REQUESTS if folder.repo else 1) as pool:
+        headers = dict(zip(files, pool.map(attempt, files), strict=True))
+    if damage := [header for header in headers.values() if isinstance(header, str)]:
+        more = [f"{len(damage) - _NAMED_FILES} more files are missing or damaged."] if damage[_NAMED_FILES:] else []
+        raise CheckpointError("\n".join(damage[:_NAMED_FILES] + more))
+    return {file: header for file, header in headers.items() if not isinstance(header, str)}
 
 
 def _header(folder: Folder, file: str) -> dict[str, TensorInfo]:

@@ -1,0 +1,115 @@
+"""What Transformers' model of a checkpoint expects, found on the meta device."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+
+from mixedq.config import MixedQConfig
+from mixedq.engines.modules import find_layers
+from mixedq.engines.transformers import _model_class, _quiet, _renames
+from mixedq.errors import MixedQError
+from mixedq.layouts import ExpertsLayout, LinearLayout
+from mixedq.loader import Loader
+
+_WRONG_MODEL = "Check that config.json belongs to these weights, and download or export them again."
+
+
+class Survey:
+    """Raises a MixedQError if Transformers cannot build the model. It never runs a checkpoint's own code."""
+
+    def __init__(self, config: MixedQConfig) -> None:
+        model_class, model_config = _model_class(config.checkpoint, False)
+        try:
+            with torch.device("meta"), _quiet():
+                self.model = model_class._from_config(model_config)
+        except Exception as error:  # each model validates in its own way
+            raise MixedQError(f"Transformers cannot build {model_class.__name__}: {error}") from error
+        self.config, self.layers = config, list(find_layers(self.model))
+        self.experts = next((layout for *_, layout in self.layers if isinstance(layout, ExpertsLayout)), None)
+
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Outputs and inputs by the names that the layers would be stored under, with experts one by one."""
+        matrices, stacks = {}, defaultdict[ExpertsLayout, dict[str, torch.Tensor]](dict)
+        for name, layer, layout in self.layers:
+            if isinstance(layout, LinearLayout):
+                matrices[f"{name}.weight"] = torch.empty(layout.outputs, layout.inputs, device="meta")
+            else:
+                stacks[layout][f"{name}.down_proj"] = layer.down_proj.data[:1]
+        stored = revert_weight_conversion(self.model, matrices)
+        shapes = {name.removesuffix(".weight"): (matrix.shape[0], matrix.shape[1]) for name, matrix in stored.items()}
+        for layout, samples in stacks.items():
+            for name in revert_weight_conversion(self.model, samples):
+                parent = re.sub(r"(\.experts\..*|\.\w+\.weight)$", "", name)
+                leaves = {"gate": "w1", "up": "w3", "down": "w2"} if ".w2." in name else {}
+                for index, (role, shape) in product(range(layout.experts), layout.shapes.items()):
+                    shapes[f"{parent}.experts.{index}.{leaves.get(role, role + '_proj')}"] = shape
+        return shapes
+
+    def problems(self) -> Iterator[str]:
+        """Where the stored tensors do not fit the model: the loader's own checks, and then the float tensors."""
+        self.config.names.alias(_renames(self.model, self.config.checkpoint))
+        loader, claimed = Loader(self.config, torch.float32, "meta"), set()
+        failed = False
+        for name, _, layout in self.layers:
+            try:
+                claim = (
+                    loader.linear(name, layout) if isinstance(layout, LinearLayout) else loader.experts(name, layout)
+                )
+            except MixedQError as error:
+                failed = True
+                yield str(error)
+            else:
+                claimed.update([name] if claim is not None else [])
+        if not failed:
+            for problem in self._float_problems(loader, claimed):
+                yield f"{self.config.checkpoint.folder.location}: {problem}. {_WRONG_MODEL}"
+
+    def _float_problems(self, loader: Loader, claimed: set[str]) -> Iterator[str]:
+        model, state = self.model, self.model.state_dict()
+        steps = get_model_conversion_mapping(model)
+        tables = [[step for step in steps if isinstance(step, kind)] for kind in (WeightRenaming, WeightConverter)]
+        spare = _any_of(r"rotary_emb\.inv_freq", r"position_ids$", *model._keys_to_ignore_on_load_unexpected or ())
+        found = set()
+        for name, shape in self._floats(loader):
+            key, converter = rename_source_key(name, *tables, model.base_model_prefix, state)
+            key = name if key not in state and name in state else key
+            found.add(key)
+            if converter:  # it changes the shape, and may fill several parameters
+                step = next(step for step in tables[1] if converter in step.source_patterns)
+                found.update(key.replace(step.target_patterns[0], target) for target in step.target_patterns)
+            elif key in state and shape not in (None, state[key].shape):
+                yield f"{name} is {list(shape or ())} where the model has {list(state[key].shape)}"
+            elif key not in state and not spare.search(key) and not self._is_added_bias(key, state):
+                yield f"the tensor {name} is surplus: the model has no place for it"
+        for pair in getattr(model, "all_tied_weights_keys", {}).items():
+            found.update(pair if found.intersection(pair) else ())
+        optional = _any_of(*model._keys_to_ignore_on_load_missing or ())
+        for key in state:
+            if key not in found and key.rpartition(".")[0] not in claimed and not optional.search(key):
+                yield f"the tensor {key} is missing"
+
+    def _floats(self, loader: Loader) -> Iterator[tuple[str, tuple[int, ...] | None]]:
+        """What the loader would pass on to the model."""
+        checkpoint = self.config.checkpoint
+        for layer, parts in checkpoint.layers.items():
+            if loader.claimed(layer):
+                continue
+            if not checkpoint.entry(layer):
+                yield from ((name, checkpoint.infos[name].shape) for name in parts.values())
+            else:
+                yield (layer if checkpoint.stored(layer).experts else f"{layer}.weight"), None
+                yield from [(parts["bias"], None)] if "bias" in parts else []
+
+    def _is_added_bias(self, key: str, state: dict[str, torch.Tensor]) -> bool:
+        owner, _, part = key.rpartition(".")
+        is_norm = f"{owner}.weight" in state and state[f"{owner}.weight"].dim() == 1
+        return self.config.checkpoint.format.adds_biases and part == "bias" and is_norm
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(f"({pattern})" for pattern in patterns) or "(?!)")
