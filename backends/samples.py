@@ -40,12 +40,12 @@ def random_expert(
 
 def random_inputs(tokens: int, inputs: int, dtype: torch.dtype, seed: int = 0, device: object = "cpu") -> Tensor:
     """Standard normal values whose few bits keep a rotation exact in any order of summing."""
-    return _Draw(seed, device).normal(tokens, inputs).bfloat16().to(dtype)
+    return _Draw(~seed, device).normal(tokens, inputs).bfloat16().to(dtype)
 
 
 def random_routing(tokens: int, experts: int, top: int, seed: int = 0, device: object = "cpu") -> tuple[Tensor, Tensor]:
     """Each token's `top` distinct experts as int32, and float32 weights that sum to 1."""
-    scores, ids = _Draw(seed, device).normal(tokens, experts).topk(top)
+    scores, ids = _Draw(~seed - 1, device).normal(tokens, experts).topk(top)
     return ids.int(), scores.softmax(-1)
 
 
