@@ -11,12 +11,13 @@ from mixedq.schemes import Gating
 class LinearLayout:
     outputs: int  # of the whole layer, on all ranks, with its shards side by side
     inputs: int  # likewise
-    bias: bool = False
+    bias: bool | None = False  # None takes the checkpoint's word
     rows: Sequence[range] | None = None  # this rank's outputs, in order; None is all of them
     split: Split = Split()
     fused: Mapping[str, Sequence[str]] | None = None  # the model's own fused names
     is_head: bool = False  # it stays float unless named, and may be tied to the embedding
     transposed: bool = False  # a float weight is stored [K, N]
+    padded: bool = False  # `outputs` also counts padding and replicated heads, which are not stored
 
 
 @dataclass(frozen=True)

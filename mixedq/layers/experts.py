@@ -28,7 +28,7 @@ class QuantizedExperts(QuantizedModule):
         super().__init__(dtype, device)
         self.num_experts, self.gating, self.split = num_experts, gating, split
         self.members: dict[str, list[int]] = {}
-        self._arrived: dict[str, list[int]] = defaultdict(list)
+        self._arrived: dict[str, set[int]] = defaultdict(set)
         self.register_buffer("slots", None, persistent=False)
 
     @classmethod
@@ -50,7 +50,7 @@ class QuantizedExperts(QuantizedModule):
     def finish(self) -> None:
         """Call once all experts are added. Adding them all again reloads the layer in place."""
         self.members = {name: sorted(self._arrived[name]) for name in self._modules if name in self._arrived}
-        self._arrived = defaultdict(list)
+        self._arrived = defaultdict(set)
         for name in self._modules.keys() - self.members:
             delattr(self, name)
         slots = torch.full((len(self.members), self.num_experts + 1), -1, dtype=torch.int32, device=self.device)
@@ -108,7 +108,7 @@ class QuantizedExperts(QuantizedModule):
             bank = self.backend.create_moe_weights(expert.scheme, *shape, self.dtype, self.gating, bias)
             self.add_module(name, bank)
         self.backend.process_expert(bank, index, expert)
-        self._arrived[name].append(index)
+        self._arrived[name].add(index)
 
 
 def _with_bias(weight: Weight) -> Weight:

@@ -1,0 +1,328 @@
+"""One model in one worker: claiming its layers while it is built, then loading, reloading and reporting them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial, wraps
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mixedq.backends.memo import digest
+from mixedq.config import MixedQConfig
+from mixedq.engines.serving import dummy
+from mixedq.engines.serving.checks import Audit, Setting, cache_scales
+from mixedq.engines.serving.floats import unwritten, watch
+from mixedq.engines.serving.rows import Rows
+from mixedq.errors import CheckpointError, MixedQError
+from mixedq.formats.checkpoint import Checkpoint
+from mixedq.formats.folder import Folder
+from mixedq.layers import QuantizedExperts, QuantizedLinear, QuantizedModule, add_norm_bias
+from mixedq.layouts import ExpertsLayout, LinearLayout
+from mixedq.loader import WRONG_MODEL, Loader, plain_torch
+from mixedq.recipe import Recipe
+from mixedq.reports import Report, readable, report
+
+Stream = Iterable[tuple[str, Tensor]]
+_BUILDING: ContextVar["Session | None"] = ContextVar("mixedq_session")
+# Engines build vision attention under their own names, and rename the stored tensors in `load_weights`.
+_VISION = {"qkv": "qkv_proj", "wqkv": "qkv_proj", "wo": "proj", "out_proj": "proj"}
+
+
+def open_config(model: str, recipe: str | None, revision: str | None, cache_dir: str | None = None) -> MixedQConfig:
+    """A folder without weights passes here, since dummy loading needs none."""
+    try:
+        return MixedQConfig.from_pretrained(model, recipe, revision, cache_dir=cache_dir)
+    except CheckpointError:
+        if (checkpoint := Checkpoint(Folder.open(model, revision, cache_dir=cache_dir))).infos:
+            raise
+        return MixedQConfig(checkpoint, Recipe(recipe) if recipe else None)
+
+
+def current() -> "Session | None":
+    """The session of the model that is being built; None if that model does not use mixedq."""
+    try:
+        return _BUILDING.get()
+    except LookupError:
+        raise MixedQError(
+            "The engine builds a layer where mixedq cannot load it. Use the default load format, and an "
+            "engine release that mixedq's docs list as tested."
+        ) from None
+
+
+@contextmanager
+def building(session: "Session | None") -> Iterator[None]:
+    token = _BUILDING.set(session)
+    try:
+        yield
+    finally:
+        _BUILDING.reset(token)
+
+
+@dataclass
+class WholeCheckpoint:
+    """Stands in for an engine's stream of tensors, which ignores ModelSlim's index and reads stray files."""
+
+    checkpoint: Checkpoint
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return self.checkpoint.read()
+
+
+class Session:
+    """Each claimed layer of the engine gets its module as the child `mixedq`."""
+
+    def __init__(self, config: MixedQConfig, setting: Setting) -> None:
+        self.config, self.setting = config, setting
+        self.loader = Loader(config, setting.dtype, torch.empty(0).device)
+        self.audit = Audit(config, setting)
+        self.layers: dict[str, Any] = {}
+        self.caches: dict[str, Any] = {}  # attention layers that have a `k_scale` and a `v_scale`
+        self.is_loaded = False
+        self.on_loaded: Callable[[], object] = lambda: None
+        self._rows: dict[QuantizedLinear, Rows] = {}
+        self._rows_known, self._next_row = False, 1
+        self._fills: dict[nn.Module, Callable[[], None]] = {}
+        self._float_weights = 0
+        if ".".join(setting.version.split(".")[:2]) not in setting.tested:
+            tested = ", ".join(setting.tested)
+            setting.logger.warning("mixedq is tested with %s %s, not %s.", setting.engine, tested, setting.version)
+        self.audit.start()
+        self.rename(_vision_name)
+
+    def rename(self, rename: Callable[[str], str | None]) -> None:
+        """Learn how the model renames stored tensors."""
+        renamed = {rename(f"{layer}.weight"): layer for layer in self.config.checkpoint.layers}
+        self.config.names.alias(
+            {
+                name.removesuffix(".weight"): layer
+                for name, layer in renamed.items()
+                if name and name.removesuffix(".weight") not in self.config.checkpoint.layers
+            }
+        )
+
+    def quantizes(self, name: str, layout: LinearLayout) -> bool:
+        self.audit.built(name)
+        if not self.config.checkpoint.infos:
+            return not all(scheme.is_float for scheme in dummy.schemes(self.loader, name, layout))
+        if not (quantizes := self.loader.quantizes(name, layout)):
+            self.loader.check_floats(name, layout)
+        return quantizes
+
+    def linear(self, layer: Any, name: str, layout: LinearLayout, sizes: Sequence[int], place: Any = None) -> None:
+        """Claim a layer that holds `sizes` outputs. `place` is its own loader, if that picks among the rows."""
+        inputs, held = len(layout.split.share(layout.inputs)), sum(map(len, layout.rows or map(range, sizes)))
+        module = QuantizedLinear(inputs, held, self.setting.dtype, self.loader.device, layout.split)
+        # MLA recovers this layer's weight by giving it an identity matrix, which must not be rounded.
+        module.float_activations = name.endswith("kv_b_proj")
+        if self.config.checkpoint.infos:
+            self.loader.linear(name, replace(layout, padded=layout.rows is None), module)
+            if layout.rows is None:
+                stored = {s.layer: self.config.checkpoint.stored(s.layer).shape for s in self.loader.sources[module]}
+                self._rows[module] = Rows(stored, self._next_row, held)
+                self._next_row = self._rows[module].stop
+
+        def record(parameter: Tensor, tensor: Tensor, *shard: Any, **options: Any) -> None:
+            if module in self._rows and not self._rows_known:
+                self._rows[module].record(place, tensor, *shard, **options)
+
+        # Engines read `weight` for its device, and keep their float shortcuts away from an int32 one.
+        layer.weight = nn.Parameter(torch.empty(0, 0, dtype=torch.int32, device=module.device), requires_grad=False)
+        layer.weight.weight_loader = record
+        layer.mixedq_outputs = sum(sizes)  # with padding
+        self._adopt(layer, name, module, held * inputs)
+        self._fills[layer] = partial(dummy.fill_linear, self.loader, name, layout, sizes, module)
+
+    def experts(self, name: str, layout: ExpertsLayout) -> QuantizedExperts | None:
+        """The module for a set of experts, or None if all of them stay float."""
+        self.audit.built(name)
+        if self.config.checkpoint.infos:
+            return self.loader.experts(name, layout)
+        return dummy.experts(self.loader, name, layout)
+
+    def adopt_experts(self, layer: Any, name: str, layout: ExpertsLayout, module: QuantizedExperts) -> None:
+        weights = module.num_experts * len(layout.shapes) * layout.hidden * layout.width // layout.split.ranks
+        self._adopt(layer, name, module, weights)
+        self._fills[layer] = partial(dummy.fill_experts, self.loader, name, layout, module)
+
+    def attach(self, model: Any) -> None:
+        """Stand between the engine and the built model's `load_weights`."""
+        self.model, self._load_floats = model, model.load_weights
+        self.audit.attach(model)
+        self._norms = self.audit.biased_norms(model)
+        model.load_weights = wraps(self._load_floats)(lambda weights: self._load(weights))
+        model.mixedq_session = self
+
+    def stream(self, model: str, revision: str | None) -> WholeCheckpoint:
+        """The checkpoint at a location, which for a reload may be a new one."""
+        if not self.is_loaded and not self.setting.is_dummy:
+            return WholeCheckpoint(self.config.checkpoint)
+        checkpoint = MixedQConfig.from_pretrained(model, revision=revision).checkpoint
+        self.audit.require_same_layers(checkpoint)
+        return WholeCheckpoint(checkpoint)
+
+    def finish(self, layer: Any) -> None:
+        """The engine's call for each claimed layer, after every load or update."""
+        self.loader.require_whole()
+        if self.is_loaded:
+            return
+        if not self.setting.is_dummy:
+            raise MixedQError("This load format bypasses mixedq's loader. Use the default one, or dummy.")
+        with plain_torch():
+            self._fills.pop(layer)()
+        if not self._fills:
+            self._loaded()
+
+    def digest(self) -> str:
+        """Differs whenever a compiled graph would."""
+        modules = [layer.mixedq for layer in self.layers.values()]
+        parts = [(getattr(m, "members", None), getattr(m, "margins", None), *(p.key for p in m.parts)) for m in modules]
+        biases = [module._buffers.get("bias") is None for module in modules]
+        return digest(list(self.layers), parts, biases, list(self._norms))
+
+    def report(self) -> Report:
+        layers = self.layers.items()
+        rows = [replace(row, name=name + row.name) for name, layer in layers for row in report(layer.mixedq)]
+        return Report(rows, [*self.loader.notes, *self.audit.notes(self.loader)])
+
+    def _adopt(self, layer: Any, name: str, module: QuantizedModule, weights: int) -> None:
+        layer.mixedq, self.layers[name] = module, layer
+        self._float_weights += weights
+
+    def _load(self, weights: Stream) -> set[str]:
+        with torch.no_grad():
+            loaded = self._reload(weights) if self.is_loaded else self._first_load()
+        own = {parameter for layer in self.layers.values() for parameter in layer.parameters(recurse=False)}
+        return {*(loaded or ()), *(name for name, parameter in self.model.named_parameters() if parameter in own)}
+
+    def _first_load(self) -> Any:
+        checkpoint, unread = self.config.checkpoint, dict[str, None]()
+        if not checkpoint.infos:
+            raise CheckpointError(next(checkpoint.problems()))
+        with unwritten(self.model) as missing:
+            loaded = self._load_checkpoint(checkpoint, unread)
+        self.audit.require_match(missing, list(unread))
+        self._loaded()
+        return loaded
+
+    def _reload(self, weights: Stream) -> Any:
+        before = self._addresses()
+        if isinstance(weights, WholeCheckpoint):
+            loaded = self._load_checkpoint(weights.checkpoint, {})
+        else:
+            if not self._rows_known:
+                self._pass_on(iter(()), {})
+            # Shards wait here for their siblings, while the sender reuses its buffers.
+            loaded = self._pass_on(self.loader.feed((name, tensor.clone()) for name, tensor in weights), {})
+            self._copy_biases()
+        if self._addresses() != before:
+            raise MixedQError(
+                "The new weights need other tensors than those that the engine's graphs hold: their zero points, "
+                "biases or static scales are laid out differently. Restart the engine on them."
+            )
+        return loaded
+
+    def _load_checkpoint(self, checkpoint: Checkpoint, unread: dict[str, None]) -> Any:
+        """The model's own tensors go first, and with them the stand-ins that tell each layer's rows."""
+        self.loader.restart()
+        self.loader.checkpoint = checkpoint
+        claimed = {
+            name for layer, parts in checkpoint.layers.items() if self.loader.claimed(layer) for name in parts.values()
+        }
+        needed = {name for name in self.loader.needed() if name in claimed or self.audit.is_here(name)}
+        loaded = self._pass_on(self.loader.feed(checkpoint.read(needed - claimed)), unread)
+        late = list(self.loader.feed(checkpoint.read(needed & claimed)))
+        assert not late, "no tensor serves both a claimed layer and a float one"
+        self.loader.finish()
+        self._copy_biases()
+        return loaded
+
+    def _pass_on(self, floats: Iterator[tuple[str, Tensor]], unread: dict[str, None]) -> Any:
+        stand_ins = () if self._rows_known else chain.from_iterable(rows.stand_ins() for rows in self._rows.values())
+        last = ""
+
+        def stream() -> Stream:
+            nonlocal last
+            for name, tensor in chain(stand_ins, watch(self._without_norm_biases(floats), unread)):
+                last = name
+                yield name, tensor
+            last = ""
+
+        try:
+            loaded = self._load_floats(stream())
+        except (AssertionError, AttributeError, IndexError, KeyError, ValueError, RuntimeError) as error:
+            if not last or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise CheckpointError(
+                f"{self.loader.checkpoint.folder.location}: the tensor {last} is surplus, or does not fit the "
+                f"model ({type(error).__name__}: {str(error)[:200]}). {WRONG_MODEL}"
+            ) from error
+        if not self._rows_known:
+            for module, rows in self._rows.items():
+                self.loader.rows[module] = found = rows.result()
+                module.out_features = len(found)
+            self._rows_known = True
+        self._load_cache_scales()
+        return loaded
+
+    def _without_norm_biases(self, floats: Stream) -> Stream:
+        for name, tensor in floats:
+            if name in self._norms:
+                add_norm_bias(self._norms[name], tensor)
+            else:
+                yield name, tensor
+
+    def _load_cache_scales(self) -> None:
+        if self.loader.cache_scales and self.setting.has_fp8_cache:
+            for name, layer in self.caches.items():
+                for role, scale in cache_scales(self.config, self.loader.cache_scales, name).items():
+                    if (parameter := getattr(layer, role, None)) is not None:
+                        getattr(parameter, "weight_loader", Tensor.copy_)(parameter, scale)
+
+    def _copy_biases(self) -> None:
+        """A layer that has a bias of its own decides where and when that is added."""
+        for layer in self.layers.values():
+            if isinstance(own := getattr(layer, "bias", None), Tensor) and layer.mixedq.parts:
+                own.data.zero_()
+                if (bias := layer.mixedq.bias) is not None:
+                    own.data[: len(bias)] = bias
+
+    def _addresses(self) -> list[int]:
+        return [buffer.data_ptr() for layer in self.layers.values() for buffer in layer.mixedq.buffers()]
+
+    def _loaded(self) -> None:
+        self.is_loaded = True
+        for layer in self.layers.values():
+            for module in (layer, *layer.mixedq.modules()):
+                module._skip_layerwise_reload = True  # vLLM would move their tensors to the meta device
+        self.on_loaded()
+        if self.setting.is_first_rank:
+            table, floats = self.report(), self._float_weights * self.setting.dtype.itemsize
+            saved = f"{readable(max(floats - table.bytes, 0))} of {readable(floats)}"
+            self.setting.logger.info("mixedq saves %s on this rank:\n%s", saved, table)
+
+
+def head_layout(layer: Any) -> LinearLayout:
+    """Both engines' heads say which tokens they hold, and pad after them."""
+    rows = range(layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index)
+    return LinearLayout(layer.org_vocab_size, layer.embedding_dim, None, [rows], is_head=True)
+
+
+def multiply(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    """An engine's `apply` for a linear layer or a head."""
+    module = layer.mixedq
+    if bias is None and getattr(layer, "bias", None) is None and not module.split.rank:
+        bias = module.bias  # one that the architecture lacks
+    held = module.out_features
+    if held == layer.mixedq_outputs:
+        return module.multiply(x, bias, module.float_activations)
+    y = module.multiply(x, None if bias is None else bias[:held], module.float_activations)
+    return nn.functional.pad(y, (0, layer.mixedq_outputs - held))
+
+
+def _vision_name(name: str) -> str:
+    parent, leaf, part = f"..{name}".rsplit(".", 2)
+    return f"{parent[2:]}.{_VISION[leaf]}.{part}" if leaf in _VISION and "vis" in parent else name

@@ -1,0 +1,24 @@
+"""The vLLM plugin: `--quantization mixedq`."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from mixedq.engines.serving import NAME, hook, take_over
+
+
+@cache
+def register() -> None:
+    """The entry point, which runs in each of vLLM's processes."""
+    from vllm.config import ModelConfig
+    from vllm.model_executor.layers.quantization import register_quantization_config
+
+    from mixedq.engines.vllm.config import VllmConfig
+
+    hook(ModelConfig, "get_model_arch_config", _describe_model)
+    register_quantization_config(NAME)(VllmConfig)
+
+
+def _describe_model(original: Callable[..., Any], model_config: Any) -> Any:
+    take_over(model_config.quantization, model_config.hf_config)
+    return original(model_config)

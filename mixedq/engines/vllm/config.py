@@ -1,0 +1,68 @@
+"""The config class. vLLM makes it in the front end, and pickles it to the workers."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.quantization import QuantizationConfig
+
+from mixedq.engines.serving import NAME
+
+HOW = "Set MIXEDQ_RECIPE, for example to W8A8, or give a 'recipe' under quantization_config in --hf-overrides."
+
+
+class VllmConfig(QuantizationConfig):
+    """The rest of mixedq is imported only once this class is in use."""
+
+    def __init__(self, settings: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        self.settings = settings or {}
+        self.mixedq: Any = None  # the MixedQConfig
+        self.location = ""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _loading().install()
+
+    @classmethod
+    def get_name(cls) -> str:
+        return NAME
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.float32, torch.bfloat16, torch.float16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "VllmConfig":
+        return cls(config)
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+        from mixedq.engines.serving.session import open_config
+
+        self.mixedq, self.location = open_config(model_name, self.settings.get("recipe"), revision), model_name
+        self.mixedq.require_work(HOW)
+        _loading().install()
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        from mixedq.engines.serving.session import current
+
+        if session := current():
+            session.rename(hf_to_vllm_mapper._map_name)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from mixedq.engines.vllm.methods import method_for
+
+        return method_for(self, layer, prefix)
+
+
+def _loading() -> Any:
+    from mixedq.engines.vllm import loading
+
+    return loading

@@ -1,0 +1,66 @@
+"""vLLM's layers in mixedq's terms."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_gather
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, RowParallelLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from mixedq.engines.serving.session import Session, current, head_layout, multiply
+from mixedq.engines.vllm.experts import experts_method
+from mixedq.layers import Split
+from mixedq.layouts import LinearLayout
+
+
+def method_for(config: Any, layer: Any, prefix: str) -> Any:
+    if isinstance(layer, Attention | MLAAttention):
+        return _cache_method(config, layer, prefix)
+    if hasattr(layer, "moe_config"):
+        return experts_method(session, layer, prefix) if (session := current()) else None
+    if isinstance(layer, ParallelLMHead):
+        layout, default = head_layout(layer), None
+    elif isinstance(layer, LinearBase):
+        fused = config.packed_modules_mapping
+        layout = LinearLayout(layer.output_size, layer.input_size, layer.has_bias, fused=fused)
+        default = UnquantizedLinearMethod()
+    else:
+        return None
+    session = current()
+    return MixedQLinearMethod(session, prefix, layout) if session and session.quantizes(prefix, layout) else default
+
+
+class MixedQLinearMethod(LinearMethodBase):
+    def __init__(self, session: Session, name: str, layout: LinearLayout) -> None:
+        self.session, self.name, self.layout = session, name, layout
+
+    def create_weights(
+        self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **extra: Any
+    ) -> None:
+        layout, place = self.layout, extra["weight_loader"]
+        if isinstance(layer, RowParallelLinear):
+            split = Split(layer.tp_rank, layer.tp_size, tensor_model_parallel_all_gather)
+            layout, place = replace(layout, split=split), None
+        self.session.linear(layer, self.name, layout, output_partition_sizes, place)
+
+    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        return layer  # the loader gives a tied head its own, quantized copy
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.session.finish(layer)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return multiply(layer, x, bias)
+
+
+def _cache_method(config: Any, layer: Any, prefix: str) -> Any:
+    """vLLM asks again once the model is built, so the answer is kept on the layer."""
+    if not hasattr(layer, "mixedq_has_scales"):
+        session = current()
+        layer.mixedq_has_scales = bool(session and session.setting.has_fp8_cache)
+        if session and layer.mixedq_has_scales:
+            session.caches[prefix] = layer
+    return BaseKVCacheMethod(config) if layer.mixedq_has_scales else None

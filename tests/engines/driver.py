@@ -1,0 +1,155 @@
+"""Runs inside an engine's own environment: `python driver.py ENGINE`, with one job for each line of input.
+
+Imports take most of an engine's start-up, so they are done once, and each job runs in a fork.
+A job gives `options` for the engine, `env`, a `log` file, a `result` file, and `steps`: [method, argument...].
+"""
+
+import gc
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+TIMEOUT = 1500
+
+
+class Vllm:
+    @staticmethod
+    def preload():
+        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_ALLOW_INSECURE_SERIALIZATION="1")
+        import_module("vllm.entrypoints.llm")
+        import_module("vllm_cpu_standin.worker")
+        import_module("vllm.model_executor.models.transformers")
+        # vLLM looks into a model class in a new interpreter, to keep CUDA out of this one.
+        import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda function: function()
+
+    def __init__(self, stack, model, tp=1, pp=1, ep=False, override=None, lora=None, **options):
+        from vllm import LLM
+
+        defaults = {"enforce_eager": True, "max_model_len": 64, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**24}
+        parallel = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "enable_expert_parallel": ep}
+        options |= {"hf_overrides": override} if override else {}
+        options |= {"enable_lora": True, "lora_dtype": options["dtype"]} if lora else {}
+        self.lora = lora
+        self.llm = LLM(model, skip_tokenizer_init=True, max_logprobs=-1, **defaults | parallel | options)
+        stack.callback(self.llm.llm_engine.engine_core.shutdown)
+
+    def scores(self, ids, vocabulary, adapted=False):
+        from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        wanted = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=vocabulary, logprobs=vocabulary)
+        adapter = LoRARequest("adapter", 1, self.lora) if adapted else None
+        (result,) = self.llm.generate([{"prompt_token_ids": ids}], wanted, use_tqdm=False, lora_request=adapter)
+        rows = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+        return [[row[token].logprob for token in range(vocabulary)] for row in rows]
+
+    def decoded(self, ids, vocabulary):
+        from vllm import SamplingParams
+
+        wanted = SamplingParams(temperature=0, max_tokens=2, logprobs=vocabulary, ignore_eos=True)
+        (output,) = self.llm.generate([{"prompt_token_ids": ids}], wanted, use_tqdm=False)[0].outputs
+        return output.token_ids[0], [output.logprobs[1][token].logprob for token in range(vocabulary)]
+
+    def reload(self, model):
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": model})
+        self.llm.reset_prefix_cache()
+
+    def update(self, file):
+        from safetensors.torch import load_file
+
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": list(load_file(file).items())})
+        self.llm.reset_prefix_cache()
+
+
+class Sglang:
+    @staticmethod
+    def preload():
+        os.environ.update(import_module("sglang_cpu_standins").ENVIRONMENT)
+        import_module("sglang.srt.entrypoints.engine")
+        import_module("sglang.srt.managers.tp_worker")
+        import_module("sglang.srt.models.registry")
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda *_, **__: None
+
+    def __init__(self, stack, model, tp=1, pp=1, ep=False, override=None, lora=None, **options):
+        from sglang.srt.entrypoints.engine import Engine
+        from sglang_cpu_standins import ENGINE_ARGS, cpu_environment
+
+        stack.enter_context(cpu_environment())
+        options |= {"tp_size": tp, "pp_size": pp, "ep_size": tp if ep else 1, "log_level": "info"}
+        options |= {"json_model_override_args": json.dumps(override)} if override else {}
+        options |= {"lora_paths": [f"adapter={lora}"], "lora_backend": "torch_native"} if lora else {}
+        self.engine = Engine(model_path=model, skip_tokenizer_init=True, **ENGINE_ARGS | options)
+
+    def scores(self, ids, vocabulary, adapted=False):
+        found = self._generate(ids, vocabulary, 1, logprob_start_len=0, lora_path="adapter" if adapted else None)
+        rows = [*found["meta_info"]["input_token_ids_logprobs"][1:], *found["meta_info"]["output_token_ids_logprobs"]]
+        return [[entry[0] for entry in row] for row in rows]
+
+    def decoded(self, ids, vocabulary):
+        found = self._generate(ids, vocabulary, 2)
+        return found["output_ids"][0], [entry[0] for entry in found["meta_info"]["output_token_ids_logprobs"][1]]
+
+    def reload(self, model):
+        return self.engine.update_weights_from_disk(model)[:2]
+
+    def update(self, file):
+        from safetensors.torch import load_file
+
+        return self.engine.update_weights_from_tensor(list(load_file(file).items()))
+
+    def _generate(self, ids, vocabulary, tokens, **options):
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        options |= {"return_logprob": True, "token_ids_logprob": list(range(vocabulary))}
+        return self.engine.generate(input_ids=ids, sampling_params=sampling, **options)
+
+
+def run(kind, job):
+    os.setpgid(0, 0)
+    signal.alarm(TIMEOUT)
+    os.environ.update(job["env"])
+    with Path(job["log"]).open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        with ExitStack() as stack:
+            engine = kind(stack, **job["options"])
+            results = [getattr(engine, method)(*arguments) for method, *arguments in job["steps"]]
+            Path(job["result"]).write_text(json.dumps(results))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+
+def main():
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    kind = {"vllm": Vllm, "sglang": Sglang}[sys.argv[1]]
+    gc.disable()
+    kind.preload()
+    import_module("mixedq.engines.serving.session")
+    import_module("mixedq.backends.cpu")
+    gc.freeze()  # or each of the engines' collections would copy the whole heap into the fork
+    gc.enable()
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            run(kind, json.loads(line))
+        try:
+            os.waitpid(child, 0)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child, signal.SIGKILL)  # the job's workers
+        print("done", file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
