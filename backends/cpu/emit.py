@@ -162,6 +162,10 @@ class Code:
         kind = ir.FunctionType(value.ir.type, [value.ir.type])
         return self.op("asm", kind, "", "=x,0", [value.ir], False)
 
+    def forget_memory(self) -> None:
+        """Keep LLVM from holding stored values in registers that a loop needs."""
+        self.op("asm", ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+
     def constant(self, number: Operand, element: Any, lanes: int = 0) -> Value:
         return (number if isinstance(number, Value) else Value(self, element(number))).repeat(lanes)
 

@@ -4,6 +4,8 @@ The buffer is a head (input scale, input zero, smoothing factors) and then a pan
 A panel is a record for every `span` inputs (codes, scales, zero points) and then a tail of float32 rows.
 """
 
+import ctypes
+import mmap
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
@@ -18,6 +20,8 @@ from mixedq.schemes import E2M1, E4M3, INT4, INT8, LinearScheme, Rule, Weight, W
 LINE = 64  # bytes in a cache line
 SMOOTH_OFFSET = LINE
 _LONGEST_SPAN = 1024
+_HUGE_PAGE = 2**21
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # torch copies and indexes every type as these
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -115,6 +119,7 @@ class Layout:
     def pack(self, weight: Weight) -> Tensor:
         panels, width = self.panels, self.panels.isa.panel
         buffer = torch.empty(self.head_bytes + self.count * self.panel_bytes, dtype=torch.uint8, device="cpu")
+        _ask_for_huge_pages(buffer)
         head, codes, fields, tail = self._views(buffer)
         head.zero_()
         for place, values in self._head_fields().items():
@@ -205,4 +210,8 @@ class Layout:
         return sums.sum(1)[: self.outputs]
 
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # torch copies and indexes every type as these
+def _ask_for_huge_pages(buffer: Tensor) -> None:
+    """They make streaming a weight from memory about a tenth faster."""
+    start, stop = round_up(buffer.data_ptr(), _HUGE_PAGE), (buffer.data_ptr() + buffer.nbytes) & -_HUGE_PAGE
+    if stop > start and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)

@@ -10,7 +10,7 @@ from mixedq.backends.cpu import floats
 from mixedq.backends.cpu.decode import Record
 from mixedq.backends.cpu.design import NOTE_BYTES, Design, Dot
 from mixedq.backends.cpu.emit import F32, I8, I16, I32, Code, Value, Variable, join
-from mixedq.backends.cpu.layout import LINE
+from mixedq.backends.cpu.layout import LINE, span_of
 from mixedq.backends.cpu.plan import Fields
 
 BATCH = 576  # the tokens whose float32 sums a thread holds
@@ -34,7 +34,7 @@ def multiply(
     work: Value,
 ) -> None:
     """Write `columns` outputs for each token, `stride` bytes apart. A `bias` of 0 is none."""
-    product = _Product(code, design, Fields(plan), panel.address(), work.address())
+    product = _Product(code, design, Fields(plan, span_of(design.panels.scheme)), panel.address(), work.address())
     shift = product.bias(bias, bias_dtype, columns)
     with code.loop(0, tokens, BATCH) as first:
         batch, count = rows.address() + first * product.plan.token_bytes, (tokens - first).at_most(BATCH)
@@ -122,6 +122,7 @@ class _Tile:
         self.product, self.code, self.design, self.plan = product, product.code, product.design, product.plan
         self.isa, self.dot, self.sums = product.isa, product.dot, sums
         self.rows = [rows + self.plan.row_bytes * row for row in range(tokens * self.design.rows_per_token)]
+        self.is_full = len(self.rows) == self.isa.rows
         chains = -(-_LATENCY // (len(self.rows) * self.isa.vectors))
         self.chains = 1 if self.dot.is_integer else min(chains, self.design.unroll // 2)
 
@@ -149,7 +150,8 @@ class _Tile:
         scales = record.field("scales") if record and design.reround else None
         with code.loop(0, size, design.unroll) as k:
             lines = -(-design.unroll * design.panels.bytes_per_input // LINE)
-            for line in range(lines + bool(design.panels.record_extra)):
+            lines += bool(design.panels.record_extra)
+            for line in range(-(-lines // 2) if self.is_full else lines):  # a full tile seldom fetches alone
                 (ahead.value + line * LINE).prefetch()
             ahead.value += pace
             if record is None:
@@ -200,6 +202,7 @@ class _Tile:
     def flush(self, totals: list[Value], record: Record | None, notes: list[Value]) -> None:
         """Scale a span's sums, and add them to the tokens' float32 sums."""
         design = self.design
+        self.code.forget_memory()
         zeros = record.field("zeros") if record and self.dot.is_integer else None
         scales = record.field("scales") if record and not design.reround else None
         for row, total in enumerate(totals):

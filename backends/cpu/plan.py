@@ -18,8 +18,11 @@ PLAN = np.dtype([(name, np.int64) for name in _FIELDS])
 class Fields:
     """A plan's fields in generated code."""
 
-    def __init__(self, address: Value) -> None:
+    def __init__(self, address: Value, group: int) -> None:
+        """A scheme with groups fixes the span, which the compiler can then count on."""
         self._values = {name: (address.address() + 8 * index).load(I64) for index, name in enumerate(_FIELDS)}
+        if group:
+            self._values["span"] = address.code.constant(group, I64)
 
     def __getattr__(self, name: str) -> Value:
         return self._values[name]

@@ -21,7 +21,9 @@ def prepare(
     code: Code, design: Design, plan: Value, head: Value, x: Value, dtype: Value, row: Value, work: Value
 ) -> None:
     """A row is the inputs, a note for each span, and the token's scale and zero point. `work` holds float32s."""
-    token = _Token(code, design, Fields(plan), head.address(), row.address(), work.address())
+    token = _Token(
+        code, design, Fields(plan, span_of(design.panels.scheme)), head.address(), row.address(), work.address()
+    )
     token.load(x.address(), dtype)
     token.ending.store(code.vector([1.0, 0.0], F32))
     if design.activation:
