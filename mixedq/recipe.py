@@ -1,5 +1,6 @@
 """Recipes: which scheme each layer is quantized to."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -126,6 +127,7 @@ def _read(source: str | os.PathLike[str]) -> tuple[str, str]:
     if path.stat().st_size > LARGEST_FILE:
         raise RecipeError(f"{path} is too large for a recipe: the limit is {LARGEST_FILE >> 20} MiB.")
     try:
-        return path.read_text(encoding="utf-8-sig"), f"The recipe {path}"
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)), f"The recipe {path}"
     except (OSError, UnicodeError) as error:
-        raise RecipeError(f"The recipe {path} cannot be read as UTF-8 text: {error}.") from error
+        raise RecipeError(f"The recipe {path} cannot be read as text: {error}.") from error

@@ -66,6 +66,14 @@ EXPORTED = {name: exported for name, exported in _ALL.items() if "flux" not in n
 DIFFUSION = {name: exported for name, exported in _ALL.items() if "flux" in name}
 
 
+def fast_kernels():
+    """The value of MIXEDQ_DISABLE_KERNELS that leaves the CPU only its reference kernel."""
+    from mixedq.backends import backend_for
+
+    backend = backend_for("cpu")
+    return ",".join(["loop", *(kernel.name for kernel in (*backend.linear_kernels(), *backend.moe_kernels()))])
+
+
 def edited_copy(name, folder, tensors=None, **json_files):
     """Copy a checkpoint, and let functions change its tensors or JSON files (by stem) in place."""
     shutil.copytree(ROOT / name, folder, dirs_exist_ok=True)

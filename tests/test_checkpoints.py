@@ -6,18 +6,15 @@ import pytest
 import torch
 
 import mixedq
-from mixedq.backends import backend_for
 from mixedq.backends.kernel import Rounding
 from mixedq.layers import QuantizedModule
-from tests.exported import EXPORTED, ROOT, relative_error
+from tests.exported import EXPORTED, ROOT, fast_kernels, relative_error
 
 
 @pytest.fixture(params=["reference", "default"])
 def kernels(request, monkeypatch):
     if request.param == "reference":
-        backend = backend_for("cpu")
-        names = [kernel.name for kernel in (*backend.linear_kernels(), *backend.moe_kernels())]
-        monkeypatch.setenv("MIXEDQ_DISABLE_KERNELS", ",".join(names))
+        monkeypatch.setenv("MIXEDQ_DISABLE_KERNELS", fast_kernels())
     return request.param
 
 
@@ -54,7 +51,7 @@ def test_outputs_meet_the_limits(exported, precision, kernels):
         dtype, limits = exported.dtype, (exported.layer_limit, exported.logits_limit, exported.logits_a16_limit)
     model, expected = mixedq.load(exported.path, device="cpu", dtype=dtype), exported.expected
     used = {row.kernel for row in mixedq.report(model) if row.scheme != "FLOAT"}
-    assert used == {"reference"} if kernels == "reference" else used
+    assert used == {"reference"} if kernels == "reference" else used and "reference" not in used
 
     for suffix, logits_limit in (("", limits[1]), ("_a16", limits[2])):
         for module in quantized_modules(model):

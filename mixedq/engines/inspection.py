@@ -33,6 +33,7 @@ _KEY_OR_VALUE = re.compile(r"(^|\.)[kv]_proj$")
 _EXPERT = re.compile(r"(.*experts)\.(\d+)\.(gate|up|gate_up|down)_proj")
 _TOWER = re.compile(r"vision|visual|audio|projector")
 _COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".npy")
 _NOMINAL = 4096  # the width for which a kernel is chosen when a layer's shape is not known
 
 
@@ -46,18 +47,18 @@ class Inspection:
 def inspect_checkpoint(folder: Folder, recipe: Recipe | None, backend: Backend, ranks: int = 1) -> Inspection:
     """Each layer's scheme, kernel and bytes on the first of `ranks`, and all that would stop a load."""
     try:
-        checkpoint = Checkpoint(folder, with_headers=False)
-    except CheckpointError as error:
-        return Inspection(problems=[str(error)])
-    problems: list[str] = []
-    try:
         checkpoint = Checkpoint(folder)
-        if checkpoint.infos or any(file.endswith((".bin", ".pt", ".pth", ".gguf")) for file in folder.files):
-            problems += checkpoint.problems()
-        elif not checkpoint.config and checkpoint.format.name == "float":
-            raise MixedQError(f"{folder.location} holds no model: it has neither config.json nor weights.")
     except CheckpointError as error:
-        problems += str(error).splitlines()
+        problems = str(error).splitlines()
+        try:
+            checkpoint = Checkpoint(folder, with_headers=False)
+        except CheckpointError:
+            return Inspection(problems=problems)
+    else:
+        has_weights = any(file.endswith(_WEIGHT_FILES) for file in folder.files)
+        if not (has_weights or checkpoint.config or checkpoint.format.lists_layers):
+            raise MixedQError(f"{folder.location} holds no model: it has neither config.json nor weights.")
+        problems = list(checkpoint.problems()) if has_weights else []
     planner = _Planner(MixedQConfig(checkpoint, recipe), backend, ranks, problems)
     rows = planner.rows(planner.stored_layers() if checkpoint.infos else planner.described_layers())
     return Inspection(checkpoint.format.name, Report(rows, planner.notes), list(dict.fromkeys(problems)))
@@ -215,7 +216,7 @@ class _Planner:
     def _plan_expert(
         self, gate: StoredLayer | None, up: StoredLayer, down: StoredLayer, index: int
     ) -> dict[str, LayerReport]:
-        whole = Expert(gate and _hollow(gate), _hollow(up), _hollow(down))
+        whole = Expert(_hollow(gate) if gate else None, _hollow(up), _hollow(down))
         own = whole if self.split.ranks == 1 else split_expert(whole, index, self.split)
         expert, count = own or whole, next((self.fields[key] for key in _COUNTS if self.fields.get(key)), 8)
         packed = self.backend.create_moe_weights(

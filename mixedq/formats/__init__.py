@@ -19,6 +19,9 @@ _OUR_KEYS = {"recipe", "runtime"}  # an override may hold nothing else
 
 def detect_format(folder: Folder, config: dict[str, Any]) -> Format:
     """Recognise a checkpoint by its content."""
+    for key in ("quantization_config", "compression_config", "text_config"):
+        if not isinstance(config.get(key) or {}, dict):
+            raise CheckpointError(f"{folder.name('config.json')} is malformed: {key} must be an object. Repair it.")
     for kind in FORMATS:
         try:
             if found := kind.detect(folder, config):

@@ -1,5 +1,6 @@
 """compressed-tensors, which llm-compressor writes: groups of layers, each with its own numbers."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -100,18 +101,19 @@ class CompressedTensors(Format):
         return replace(entry, options=entry.options._replace(rotations=rotations)) if rotations else entry
 
 
-def _entry(file: str, name: str, group: dict[str, Any], layout: str) -> Entry:
+def _entry(file: str, name: str, group: dict[str, Any], layout: str | None) -> Entry:
     if str(layout).removesuffix(_GUARD) not in _LAYOUTS:
         raise unread(file, f"the format {layout!r}", _LAYOUTS)
     if group.get("output_activations"):
         raise unread(file, f"output_activations in {name}", ["weights", "input_activations"])
-    weights, inputs = group["weights"], group.get("input_activations")
+    weights, inputs = group["weights"], group.get("input_activations") or {}
     number, family, columns = _numbers(file, weights)
     rows, columns = map(size, weights["block_structure"]) if weights.get("strategy") == "block" else (1, columns)
     scale = {"mx ": torch.float8_e8m0fnu, "nv ": torch.float8_e4m3fn}.get(family, torch.float32)
     scale = torch.bfloat16 if number.is_integer and columns else scale  # the tensors have the last word
     spec = WeightSpec(number, columns, scale, None if weights.get("symmetric", True) else torch.int8)
     kind, activation = _activation(file, inputs) if inputs else ("float", None)
+    activation = activation and _with_own_rule(activation, inputs.get("observer_kwargs") or {})
     key = _SCHEMES.get(f"{family}{number}", {}).get(kind)
     if key is None or (spec.zero and not number.is_integer):
         known = (f"{weight} x {' or '.join(kinds)}" for weight, kinds in _SCHEMES.items())
@@ -151,6 +153,15 @@ def _activation(file: str, fields: dict[str, Any]) -> tuple[str, ActivationSpec]
         return f"mx {number}", ActivationSpec(number, Rule.POWER_DOWN, group, _MX_DIVISORS[number])
     rule = Rule.AMAX if symmetric else Rule.RANGE
     return str(number), ActivationSpec(number, rule, group, (number.highest - number.lowest) / 2)
+
+
+def _with_own_rule(spec: ActivationSpec, notes: dict[str, Any]) -> ActivationSpec:
+    """Our own files note a rounding rule that the library has no words for."""
+    if not notes.keys() >= {"rule", "divisor", "ties_away"}:
+        return spec
+    if not 0 < (divisor := float(notes["divisor"])) < math.inf:
+        raise ValueError(f"{divisor} is not a divisor")
+    return replace(spec, rule=Rule[notes["rule"]], divisor=divisor, ties_away=bool(notes["ties_away"]))
 
 
 def _weight(entry: Entry, stored: Stored) -> Weight:

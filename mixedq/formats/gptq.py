@@ -70,7 +70,7 @@ def description_of(method: str, own_file: str, folder: Folder, config: dict[str,
     return folder.name("config.json" if inline else own_file), own | inline if str(found).lower() == method else {}
 
 
-def weight_only(bits: int, group: int, symmetric: bool) -> LinearScheme:
+def weight_only(bits: int, group: Any, symmetric: bool) -> LinearScheme:
     group = 0 if group == -1 else size(group)
     scale, zero = torch.float16 if group else torch.float32, None if symmetric else torch.int8
     return linear_scheme(f"W{bits}A16").with_weight(group=group, scale=scale, zero=zero)

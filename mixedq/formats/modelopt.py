@@ -124,12 +124,13 @@ class ModelOpt(Format):
 def _entry(algorithm: str, group: int | None) -> Entry:
     """Its options are the rows that share a scale."""
     scheme = linear_scheme(_SCHEMES[algorithm])
-    assert scheme.weight is not None
+    spec = scheme.weight
+    assert spec is not None
     if algorithm.endswith("_PB_WO"):
         return Entry(algorithm, scheme.with_weight(group=_BLOCK), False, _BLOCK)
-    if scheme.weight.number == INT4:
+    if spec.number == INT4:
         scheme = scheme.with_weight(group=size(group or _BLOCK), scale=torch.float32)
-    elif group and scheme.weight.group:
+    elif group and spec.group:
         scheme = scheme.with_weight(group=size(group))
         if scheme.activation and scheme.activation.group:
             scheme = scheme.with_activation(group=group)

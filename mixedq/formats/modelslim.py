@@ -182,7 +182,9 @@ def _int4(stored: Stored, outputs: int, along_inputs: bool) -> Tensor:
     if len(codes) != outputs or along_inputs:
         return unpack_bits(codes, 4, dim=0 if len(codes) != outputs else 1, signed=True)
     if not codes.is_meta and (codes.min() < INT4.lowest or codes.max() > INT4.highest):
-        raise stored.error("has weights outside the 4-bit range", "Check the description's `version` key.")
+        raise stored.error(
+            "has weights outside the 4-bit range", "Check the description's `version`, or export it again."
+        )
     return codes
 
 
