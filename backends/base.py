@@ -19,7 +19,9 @@ from mixedq.backends.memo import digest, has_passed, record_pass, source_digest
 from mixedq.backends.packed import Choice, Packed, PackedExperts, PackedLinear
 from mixedq.backends.proof import prove_linear, prove_moe
 from mixedq.backends.reference import ExpertLoop, Float, Reference, Staged
+from mixedq.errors import MixedQError
 from mixedq.schemes import Expert, Gating, LinearScheme, MoEScheme, Weight
+from mixedq.schemes.weight import PER_OUTPUT
 
 logger = logging.getLogger("mixedq")
 Result = TypeVar("Result")
@@ -35,7 +37,8 @@ class Backend(ABC):
         """Without a device, the backend can only plan."""
         self.target = Target(self.name, arch)
         self.device = device
-        self._verdicts: dict[tuple[str, object], str | None] = {}
+        self._failures: dict[tuple[str, object], str] = {}
+        self._proven: set[tuple[object, ...]] = set()
 
     @classmethod
     @abstractmethod
@@ -56,6 +59,10 @@ class Backend(ABC):
         """The float type to serve in, if the checkpoint's own is not the best here."""
         return None
 
+    def tune(self, seconds: float, progress: Callable[[int, int], None]) -> Path:
+        """Time other launch settings on this device, and return the file in which the best are kept."""
+        raise MixedQError(f"The {self.name} backend has no launch settings to tune. Run the command without --tune.")
+
     def create_weights(self, scheme: LinearScheme, outputs: int, inputs: int, dtype: torch.dtype) -> PackedLinear:
         """An empty layer with its kernel chosen."""
         problem = LinearProblem(scheme, outputs, inputs, dtype, self.target)
@@ -68,10 +75,11 @@ class Backend(ABC):
 
         def attempt(kernel: LinearKernel) -> Tensors:
             tensors = kernel.pack(packed.problem, weight)
-            self._prove(packed, partial(prove_linear, kernel, packed.problem, weight, tensors))
+            self._prove(packed, tensors, partial(prove_linear, kernel, packed.problem, weight, tensors))
             return tensors
 
         packed.fill(self._first_that_works(packed, attempt), self.device)
+        packed.input_key = _input_key(weight) if packed.kernel.takes_codes(packed.problem) else None
 
     @staticmethod
     def apply(packed: Packed, x: Tensor, *arguments: Any) -> Tensor:
@@ -102,8 +110,9 @@ class Backend(ABC):
         expert = expert.map(lambda weight: weight.to(device))
 
         def attempt(kernel: MoEKernel) -> Tensors:
-            self._prove(packed, partial(prove_moe, kernel, problem, expert))
-            return kernel.pack(problem, expert)
+            tensors = kernel.pack(problem, expert)
+            self._prove(packed, tensors, partial(prove_moe, kernel, problem, expert))
+            return tensors
 
         if packed.arriving:
             tensors = packed.kernel.pack(problem, expert)
@@ -133,14 +142,14 @@ class Backend(ABC):
     def _first_that_works(self, packed: Packed, attempt: Callable[[Any], Result]) -> Result:
         while len(packed.choice.kernels) > 1:
             key = (packed.kernel.name, packed.problem)
-            if not (failure := self._verdicts.get(key)):
+            if not (failure := self._failures.get(key)):
                 try:
                     with _plain_torch():
                         return attempt(packed.kernel)
                 except (torch.OutOfMemoryError, MemoryError):
                     raise
                 except Exception as error:  # compilers and drivers raise anything
-                    failure = self._verdicts[key] = f"failed its check: {str(error).strip()[:300] or repr(error)}"
+                    failure = self._failures[key] = f"failed its check: {str(error).strip()[:300] or repr(error)}"
                     logger.debug("The failure was:", exc_info=True)
                     logger.warning(
                         "mixedq: for %s, the kernel %s %s. The next one is used.",
@@ -150,17 +159,21 @@ class Backend(ABC):
         with _plain_torch():
             return attempt(packed.kernel)
 
-    def _prove(self, packed: Packed, prove: Callable[[], bool]) -> None:
-        key = (packed.kernel.name, packed.problem)
-        if len(packed.choice.kernels) == 1 or key in self._verdicts:
+    def _prove(self, packed: Packed, tensors: Tensors, prove: Callable[[], bool]) -> None:
+        key = (packed.kernel.name, packed.problem, *sorted(tensors))  # a kernel may pack some weights another way
+        if len(packed.choice.kernels) == 1 or key in self._proven:
             return
         folders = (Path(inspect.getfile(item)).parent for item in (type(self), Backend, Weight))
         stamp = digest(key, *map(source_digest, folders), torch.__version__, self.fingerprint())
-        if has_passed(stamp):
-            self._verdicts[key] = None
-        elif prove():
-            self._verdicts[key] = None
+        if has_passed(stamp) or prove():
+            self._proven.add(key)
             record_pass(stamp)
+
+
+def _input_key(weight: Weight) -> str:
+    """Stands for all that decides the codes of a layer's input."""
+    shared = {name: tensor.tolist() for name, tensor in weight.tensors.items() if name not in PER_OUTPUT}
+    return digest(weight.scheme.activation, weight.scheme.transform, weight.shape[1], shared)
 
 
 def _choose(problem: Any, kernels: Sequence[Any], last_resort: Any) -> Choice:

@@ -116,6 +116,21 @@ class LinearKernel(Kernel[LinearProblem]):
         """[M, K] to a new, contiguous [M, N] of the same type. The bias has any float type."""
         raise NotImplementedError
 
+    def takes_codes(self, problem: LinearProblem) -> bool:
+        """Whether the kernel offers its two halves, `quantize` and `run_on_codes`, apart."""
+        return False
+
+    def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
+        """[M, K] to the 8-bit codes [M, K] and float32 scales [M, groups] of the transformed input, both contiguous."""
+        raise NotImplementedError
+
+    def run_on_codes(
+        self, problem: LinearProblem, codes: Tensor, scales: Tensor | None, bias: Tensor | None, tensors: Tensors,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        """A new [M, N] of `dtype`. With a static scale, `scales` is None."""
+        raise NotImplementedError
+
 
 class MoEKernel(Kernel[MoEProblem]):
     """Experts are packed one at a time, and their tensors are stacked along a new first dimension."""

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from mixedq.backends.kernel import Kernel, LinearProblem, MoEProblem, Tensors
 from mixedq.backends.memo import digest
+from mixedq.schemes import Rule
 
 _RUNNERS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {}
+_KERNELS: dict[str, tuple[Any, Any]] = {}  # with their problems
 
 
 @dataclass
@@ -59,6 +61,7 @@ class Packed(torch.nn.Module):
         self.runner = self.kernel.bind(self.problem)
         self.key = digest(self.kernel.name, self.problem, *self.tensors)
         _RUNNERS[self.key] = self.runner, tuple(self.tensors)
+        _KERNELS[self.key] = self.kernel, self.problem
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Packed":
         return self  # a cast must not touch codes or scales, and a move needs the layer to pack anew
@@ -69,6 +72,8 @@ class Packed(torch.nn.Module):
 
 class PackedLinear(Packed):
     problem: LinearProblem
+    # None unless the kernel takes codes. Layers with the same key make the same codes of an input, and can share them.
+    input_key: str | None = None
 
     def forward(self, x: Tensor, bias: Tensor | None = None, float_activations: bool = False) -> Tensor:
         outputs = self.problem.outputs
@@ -76,6 +81,37 @@ class PackedLinear(Packed):
         if _needs_operator(x):
             return _linear(x, bias, list(self._buffers.values()), self.key, outputs, float_activations)
         return self.runner(x.contiguous(), bias, self._buffers, float_activations)
+
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Codes like `x` and scales [..., groups], for `multiply_codes` of any layer with this `input_key`."""
+        spec = self.problem.scheme.activation
+        assert spec and self.input_key
+        _check(x, self.problem.inputs, self.device)
+        return _quantize(x, list(self._buffers.values()), self.key, spec.number.dtype, self._groups)
+
+    def accepts(self, codes: Tensor, scales: Tensor | None) -> bool:
+        """Whether `multiply_codes` takes these. A layer with a static scale needs no scales, and ignores any."""
+        spec = self.problem.scheme.activation
+        if not (spec and self.input_key) or (codes.dtype, codes.device) != (spec.number.dtype, self.device):
+            return False
+        if codes.shape[-1] != self.problem.inputs or spec.rule is Rule.STATIC:
+            return codes.shape[-1] == self.problem.inputs
+        return scales is not None and _layout(scales) == ((*codes.shape[:-1], self._groups), torch.float32, self.device)
+
+    def multiply_codes(self, codes: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """`forward` for an input that is already transformed and quantized."""
+        spec = self.problem.scheme.activation
+        if not (spec and self.accepts(codes, scales)):
+            raise ValueError(
+                f"The layer ({self.extra_repr()}) does not take {codes.dtype} {list(codes.shape)} as codes."
+            )
+        scales = None if spec.rule is Rule.STATIC else scales
+        return _on_codes(codes, scales, bias, list(self._buffers.values()), self.key, self.problem.outputs, dtype)
+
+    @property
+    def _groups(self) -> int:
+        spec = self.problem.scheme.activation
+        return -(-self.problem.inputs // spec.group) if spec and spec.group else 1
 
 
 class PackedExperts(Packed):
@@ -133,6 +169,39 @@ def _linear(
 @_linear.register_fake
 def _(x: Tensor, bias: Tensor | None, tensors: list[Tensor], key: str, outputs: int, as_float: bool) -> Tensor:
     return x.new_empty(*x.shape[:-1], outputs)
+
+
+@torch.library.custom_op("mixedq::quantize", mutates_args=())
+def _quantize(x: Tensor, tensors: list[Tensor], key: str, dtype: torch.dtype, groups: int) -> tuple[Tensor, Tensor]:
+    if not x.numel():
+        return _no_codes(x, tensors, key, dtype, groups)
+    (kernel, problem), named = _KERNELS[key], dict(zip(_RUNNERS[key][1], tensors, strict=True))
+    codes, scales = kernel.quantize(problem, x.contiguous().view(-1, problem.inputs), named)
+    return codes.view(x.shape), scales.view(*x.shape[:-1], groups)
+
+
+def _no_codes(x: Tensor, tensors: list[Tensor], key: str, dtype: torch.dtype, groups: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(*x.shape[:-1], groups, dtype=torch.float32)
+
+
+_quantize.register_fake(_no_codes)
+
+
+@torch.library.custom_op("mixedq::linear_on_codes", mutates_args=())
+def _on_codes(
+    codes: Tensor, scales: Tensor | None, bias: Tensor | None, tensors: list[Tensor], key: str, outputs: int,
+    dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    if not codes.numel():
+        return codes.new_empty(*codes.shape[:-1], outputs, dtype=dtype)
+    (kernel, problem), named = _KERNELS[key], dict(zip(_RUNNERS[key][1], tensors, strict=True))
+    rows = [None if t is None else t.contiguous().view(-1, t.shape[-1]) for t in (codes, scales)]
+    return kernel.run_on_codes(problem, *rows, bias, named, dtype).view(*codes.shape[:-1], outputs)
+
+
+@_on_codes.register_fake
+def _(codes: Tensor, scales: Any, bias: Any, tensors: Any, key: str, outputs: int, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty(*codes.shape[:-1], outputs, dtype=dtype)
 
 
 @torch.library.custom_op("mixedq::experts", mutates_args=())

@@ -11,6 +11,7 @@ from mixedq.schemes import E4M3, Expert, Rule, Weight, mix
 
 SAMPLED_OUTPUTS = 32
 SAMPLED_TOKENS = 8
+FEWEST_VALUES = 16  # fewer results than this do not show their own size
 TOLERANCE = 0.01  # relative L2; three roundings to bfloat16 give 0.003
 
 
@@ -23,16 +24,18 @@ def prove_linear(kernel: LinearKernel, problem: LinearProblem, weight: Weight, t
     run, device = kernel.bind(problem), weight.codes.device
     rows = _sample(problem.outputs, problem.outputs if weight.output_rotation is not None else SAMPLED_OUTPUTS)
     sampled = weight.rows(rows.to(device)).to(torch.device("cpu"))
-    size = 0.0
+    probe = _inputs(sampled, 4 * SAMPLED_TOKENS, problem.dtype)
+    typical = sampled.linear(probe, True)
+    size, gap = _rms(typical), _rms(sampled.linear(probe) - typical)
+    bias = (_noise(problem.outputs) * size / 2).to(problem.dtype)
+    biased = replace(sampled, bias=bias[rows].float())
     for tokens in kernel.regimes(problem):
         x, some = _inputs(sampled, tokens, problem.dtype), _sample(tokens, SAMPLED_TOKENS)
-        size = float(sampled.linear(x[some], True).square().mean().sqrt())
-        bias = (_noise(problem.outputs) * size / 2).to(problem.dtype)
-        biased = replace(sampled, bias=bias[rows].float())
         native, floating = biased.linear(x[some]), biased.linear(x[some], True)
         for as_float in (False, True) if problem.scheme.activation else (False,):
-            got = run(x.to(device), bias.to(device), tensors, as_float).cpu()[some][:, rows]
-            _compare(got, native, floating, Rounding.NONE if as_float else kernel.rounding(problem), tokens)
+            got = run(x.to(device), bias.to(device), tensors, as_float)[some.to(device)].cpu()[:, rows]
+            rounding = Rounding.NONE if as_float else kernel.rounding(problem)
+            _compare(got, native, floating, rounding, tokens, size=size, gap=gap)
     return size > 0
 
 
@@ -72,15 +75,22 @@ def _routed(kernel: MoEKernel, problem: MoEProblem, up: Weight) -> Iterator[tupl
 
 
 def _compare(
-    got: Tensor, native: Tensor, floating: Tensor, rounding: Rounding, tokens: int, chained: bool = False
-) -> None:
+    got: Tensor, native: Tensor, floating: Tensor, rounding: Rounding, tokens: int, chained: bool = False,
+    size: float = 0.0, gap: float = 0.0,
+) -> None:  # fmt: skip
+    """`size` and `gap` are those of a typical result and of its rounding, in case the few at hand are near zero."""
     want = native if rounding is Rounding.EXACT else floating
     # A second layer's input may be held in 16 bits, which moves some of its roundings.
     allowance = {Rounding.EXACT: 0.5 * chained, Rounding.VENDOR: 2.0, Rounding.NONE: 0.0}[rounding]
-    limit = TOLERANCE * (1 + chained) * want.norm() + allowance * (native - floating).norm()
+    count = max(want.numel(), FEWEST_VALUES) ** 0.5
+    size, gap = max(float(want.norm()), size * count), max(float((native - floating).norm()), gap * count)
     error = (got.float() - want).norm()
-    if not error <= limit:
-        raise Disagreement(f"it is off by {error / want.norm():.2g} on {tokens} tokens")
+    if not error <= TOLERANCE * (1 + chained) * size + allowance * gap:
+        raise Disagreement(f"it is off by {error / size:.2g} on {tokens} tokens")
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())
 
 
 def _inputs(weight: Weight, tokens: int, dtype: torch.dtype) -> Tensor:

@@ -38,6 +38,17 @@ def random_expert(
     return Expert(gate, up, down)
 
 
+def as_exported(weight: Weight) -> Weight:
+    """The weight with scales as coarse as exporters make them, for which some kernels have a quicker way."""
+    spec, activation = weight.scheme.weight, weight.scheme.activation
+    if weight.row_scales is not None:
+        return replace(weight, row_scales=weight.row_scales[:1].expand_as(weight.row_scales).contiguous())
+    if spec and spec.number == E4M3 and weight.scales is not None and spec.scale == torch.float32:
+        block = spec.group or (weight.shape[0] if activation and activation.rule is Rule.STATIC else 1)
+        return replace(weight, scales=weight.scales[::block].repeat_interleave(block, 0)[: weight.shape[0]])
+    return weight
+
+
 def random_inputs(tokens: int, inputs: int, dtype: torch.dtype, seed: int = 0, device: object = "cpu") -> Tensor:
     """Standard normal values whose few bits keep a rotation exact in any order of summing."""
     return _Draw(~seed, device).normal(tokens, inputs).bfloat16().to(dtype)

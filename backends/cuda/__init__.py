@@ -1,16 +1,23 @@
 """NVIDIA GPUs: the vendors' GEMMs where they exist and win, and Triton kernels for everything."""
 
-from importlib.metadata import distributions
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 import torch
 
 from mixedq.backends.base import Backend
+from mixedq.backends.cuda.blackwell import CutlassFP4, Microscaled, TensorRTFP4
 from mixedq.backends.cuda.experts import TritonExperts
+from mixedq.backends.cuda.libraries import BlockScaledMM, CutlassInt8, ScaledMM, SGLangInt8
 from mixedq.backends.cuda.linear import TritonLinear
+from mixedq.backends.cuda.marlin import Marlin
 from mixedq.backends.cuda.table import table
 from mixedq.backends.kernel import LinearKernel, MoEKernel
 
-_PACKAGES = ("triton", "vllm", "sgl", "flashinfer", "tensorrt", "nvidia")
+_PACKAGES = ("triton", "vllm", "sglang-kernel", "sgl-kernel", "tensorrt_llm")
 
 
 class CudaBackend(Backend):
@@ -22,7 +29,27 @@ class CudaBackend(Backend):
         return "rocm" if torch.version.hip else f"sm{major}{minor}"
 
     def linear_kernels(self) -> tuple[LinearKernel, ...]:
-        return (TritonLinear(),)
+        blackwell = Microscaled(), CutlassFP4(), TensorRTFP4()
+        return *blackwell, ScaledMM(), BlockScaledMM(), CutlassInt8(), SGLangInt8(), TritonLinear(), Marlin()
 
     def moe_kernels(self) -> tuple[MoEKernel, ...]:
         return (TritonExperts(),)
+
+    def fingerprint(self) -> str:
+        return f"{torch.cuda.get_device_name(self.device)} {_software()} {table(self.target)}"
+
+    def tune(self, seconds: float, progress: Callable[[int, int], None]) -> Path:
+        from mixedq.backends.cuda.tuning import tune
+
+        return tune(self, seconds, progress)
+
+
+@cache
+def _software() -> str:
+    found = [torch.version.cuda]
+    with suppress(OSError):
+        found.append(Path("/proc/driver/nvidia/version").read_text())
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found.append(f"{package} {version(package)}")
+    return str(found)

@@ -47,10 +47,8 @@ def _product(x, w, expert, rows, slots, live, height, depth, steps, F: tl.conste
         sums -= tl.load(w.sums + expert * height + rows, leading, 0)[:, None] * zeros[None, :]
     y = sums.to(tl.float32) * row_factors(w, expert, rows, height, depth, F)[:, None]
     if x.scales is not None and F.family != "blocks":
-        y *= tl.load(x.scales + tokens, live)[None, :]
-    if w.bias is not None:
-        y += tl.load(w.bias + expert * height + rows, leading & (rows < w.outputs), 0.0).to(tl.float32)[:, None]
-    return y
+        y *= tl.load(x.scales + tokens * x.stride, live)[None, :]
+    return y + tl.load(w.bias + expert * height + rows, leading & (rows < w.biases), 0.0).to(tl.float32)[:, None]
 
 
 @triton.jit

@@ -70,7 +70,7 @@ def _mix(
     def side(role: str, values: Tensor, inputs: object = None) -> tuple:
         own = _of(role, tensors)
         inputs = inputs or run.quantize(parts[role], values, own, forms[role].dot, as_float, routing)
-        return inputs, run.Weights.of(own, parts[role].outputs, own.get("bias")), forms[role]
+        return inputs, run.Weights.of(own, own.get("bias"), x.dtype), forms[role]
 
     up, gate = side("up", x), (None, None, None)
     if "gate" in parts:

@@ -85,5 +85,10 @@ def form_of(problem: LinearProblem) -> Form:
     return Form(weight.number.name, weight.number.bits, dot, group, scale, bool(weight.reround), run, False, has_fp8)
 
 
+def wide_type(problem: LinearProblem, dtype: torch.dtype) -> torch.dtype:
+    """A 16-bit layer multiplies in 16 bits, even if a transform hands it float32."""
+    return dtype if dtype.itemsize == 2 else problem.dtype if problem.dtype.itemsize == 2 else torch.float32
+
+
 def has_zero_point(spec: ActivationSpec) -> bool:
     return spec.zero_point or spec.rule is Rule.RANGE

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mixedq.backends.cuda import device_gemm, device_quantize, device_weights
-from mixedq.backends.cuda.forms import PANEL, Form, capability, has_zero_point, round_up
+from mixedq.backends.cuda.forms import PANEL, Form, capability, has_zero_point, round_up, wide_type
 from mixedq.backends.cuda.table import Tile
 from mixedq.backends.kernel import LinearProblem, Target, Tensors
 from mixedq.schemes import ActivationSpec, Gating, Rule
@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     zeros: Tensor | None
     width: int
     repeats: int = 1
+    stride: int = 1  # of the scales: 0 if one serves all rows
 
 
 class Weights(NamedTuple):
@@ -33,13 +34,15 @@ class Weights(NamedTuple):
     zeros: Tensor | None
     row_scales: Tensor | None
     sums: Tensor | None
-    bias: Tensor | None
-    outputs: int
+    bias: Tensor
+    biases: int  # how many of them to read
 
     @staticmethod
-    def of(tensors: Tensors, outputs: int, bias: Tensor | None = None) -> "Weights":
-        get = tensors.get
-        return Weights(tensors["codes"], get("scales"), get("zeros"), get("row_scales"), get("sums"), bias, outputs)
+    def of(tensors: Tensors, bias: Tensor | None, dtype: torch.dtype) -> "Weights":
+        """No bias is an empty one, so that layers with and without share the kernel that was compiled and checked."""
+        tables = (tensors.get(name) for name in ("codes", "scales", "zeros", "row_scales", "sums"))
+        bias, count = (tensors["codes"].view(dtype), 0) if bias is None else (bias.contiguous(), bias.shape[-1])
+        return Weights(*tables, bias, count)  # type: ignore[arg-type, call-arg]
 
 
 class Routing(NamedTuple):
@@ -97,7 +100,7 @@ def quantize(
     Scales are [M, groups] by `rows`, by `columns` with M padded to 4, or `swizzled`.
     """
     spec, hadamard = None if as_float else problem.scheme.activation, problem.scheme.transform.hadamard
-    wide = x.dtype if x.itemsize == 2 else problem.dtype
+    wide = wide_type(problem, x.dtype)
     repeats = routing.ids.numel() // len(x) if routing else 1
     own = [tensors.get(name) for name in ("input_scale", "input_zero", "smooth", "permutation")]
     own[:2] = own[:2] if spec else (None, None)
@@ -130,15 +133,15 @@ def _quantize(
     rows = round_up(rows, 4) if scale_layout == "columns" else rows
     width = depth // 2 if rounding.emits == "e2m1" else depth
     groups, block = -(-depth // rounding.group) if rounding.group else 1, 1 << rounding.hadamard_steps
-    out, scales, zeros, strides = x.new_empty(rows, width, dtype=dtype), None, None, (groups, 1)
+    scales, zeros, strides = None, None, (groups, 1)
     if scale_layout == "swizzled":
         rows = round_up(rows, 128)
         scales = x.new_empty(rows, groups, dtype=torch.uint8)
-        out = x.new_empty(rows, width, dtype=dtype)
     elif rounding.emits != "wide":
         strides = (1, rows) if scale_layout == "columns" else strides
         scales = torch.empty_strided((rows, groups), strides, dtype=torch.float32, device=x.device)
         zeros = torch.empty_like(scales) if has_zeros else None
+    out = x.new_empty(rows, width, dtype=dtype)
 
     if rounding.group:
         size = _power(rounding.group)

@@ -4,19 +4,35 @@ import math
 from contextlib import AbstractContextManager
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mixedq.backends.cuda import layout
 from mixedq.backends.cuda.forms import PANEL, Form, form_of, round_up, unsupported
 from mixedq.backends.cuda.table import Tile, table, tile_for
 from mixedq.backends.kernel import LinearKernel, LinearProblem, LinearRunner, Tensors
-from mixedq.schemes import E2M1, E4M3, INT4, INT8, Weight
+from mixedq.schemes import E2M1, E4M3, INT4, INT8, Rule, Weight
+
+if TYPE_CHECKING:
+    from mixedq.backends.cuda.launches import Inputs
 
 _MOST_EXPANDED = 2**27  # weights that are held as floats at one time
 _MOST_HADAMARD = 2**14
 _FEWEST_STEPS, _MOST_SPLITS = 4, 16
+
+
+class Step(NamedTuple):
+    """One call of a layer, apart from its input."""
+
+    problem: LinearProblem
+    form: Form
+    tile: Tile
+    tensors: Tensors
+    bias: Tensor | None
+    dtype: torch.dtype  # of the result
 
 
 def launches() -> ModuleType:
@@ -57,9 +73,9 @@ class TritonLinear(LinearKernel):
         return form_of(problem)
 
     def regimes(self, problem: LinearProblem) -> tuple[int, ...]:
-        form, rows = self.form(problem), table(problem.target)
+        form = self.form(problem)
         forms = (form, form.on_floats()) if problem.scheme.activation else (form,)
-        return tuple(sorted({tile.tokens for each in forms for tile in rows[family(problem, each)]}))
+        return tuple(sorted({tile.tokens for each in forms for tile in self.tiles(problem, each)}))
 
     def note(self, problem: LinearProblem) -> str | None:
         if problem.scheme.activation and self.form(problem).dot == "wide":
@@ -72,50 +88,86 @@ class TritonLinear(LinearKernel):
     def unpack(self, problem: LinearProblem, tensors: Tensors) -> Weight:
         return layout.unpack(problem, self.form(problem), tensors)
 
+    def tiles(self, problem: LinearProblem, form: Form) -> list[Tile]:
+        return [fitted(tile, problem.inputs) for tile in table(problem.target)[family(problem, form)]]
+
     def bind(self, problem: LinearProblem) -> LinearRunner:
         forms = self.form(problem), self.form(problem).on_floats()
-        tiles = [[fitted(tile, problem.inputs) for tile in table(problem.target)[family(problem, f)]] for f in forms]
+        tiles = [self.tiles(problem, form) for form in forms]
 
         def runner(x: Tensor, bias: Tensor | None, tensors: Tensors, as_float: bool) -> Tensor:
-            rows, form = x.view(-1, problem.inputs), forms[as_float]
-            with on_device_of(x):
-                tile = tile_for(tiles[as_float], len(rows))
-                y = self.multiply(
-                    problem, form, tile, rows, bias if bias is None else bias.contiguous(), tensors, as_float
-                )
+            rows = x.view(-1, problem.inputs)
+            tile = tile_for(tiles[as_float], len(rows))
+            y = self.multiply(Step(problem, forms[as_float], tile, tensors, bias, x.dtype), rows, as_float)
             return y.view(*x.shape[:-1], problem.outputs)
 
         return runner
 
-    def multiply(
-        self, problem: LinearProblem, form: Form, tile: Tile, x: Tensor, bias: Tensor | None, tensors: Tensors,
-        as_float: bool,
+    def takes_codes(self, problem: LinearProblem) -> bool:
+        form, spec = self.form(problem), problem.scheme.activation
+        return bool(spec and spec.rule is not Rule.RANGE and spec.number.bits == 8) and form.dot != "wide"
+
+    def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
+        with on_device_of(x):
+            inputs = launches().quantize(problem, x, tensors, self.form(problem).dot)
+        return inputs.data[:, : problem.inputs].contiguous(), inputs.scales
+
+    def run_on_codes(
+        self, problem: LinearProblem, codes: Tensor, scales: Tensor | None, bias: Tensor | None, tensors: Tensors,
+        dtype: torch.dtype,
     ) -> Tensor:  # fmt: skip
-        run, target = launches(), problem.target
-        inputs, w = (
-            run.quantize(problem, x, tensors, form.dot, as_float),
-            run.Weights.of(tensors, problem.outputs, bias),
-        )
+        form, width = self.form(problem), round_up(problem.inputs, PANEL)
+        if width > problem.inputs:
+            codes = pad(codes.view(torch.uint8), (0, width - problem.inputs)).view(codes.dtype)
+        zeros = tensors["input_zero"].expand(len(codes), 1).contiguous() if "input_zero" in tensors else None
+        given = tensors["input_scale"] if scales is None else scales
+        inputs = launches().Inputs(codes, given, zeros, width, stride=int(scales is not None))
+        tile = tile_for(self.tiles(problem, form), len(codes))
+        with on_device_of(codes):
+            return self.product(Step(problem, form, tile, tensors, bias, dtype), inputs)
+
+    def multiply(self, step: Step, x: Tensor, as_float: bool = False) -> Tensor:
+        with on_device_of(x):
+            inputs = launches().quantize(
+                step.problem, x, step.tensors, step.form.dot, as_float, scale_layout=self.scale_layout(step)
+            )
+            y = self.product(step, inputs)
+        return y if len(y) == len(x) else y[: len(x)]
+
+    def scale_layout(self, step: Step) -> str:
+        return "rows"
+
+    def product(self, step: Step, inputs: "Inputs") -> Tensor:
+        problem, form, tile, tensors, bias, dtype = step
         if tile.library and form.dot == "wide":
-            return _on_expanded(problem, form, inputs.data, w).to(x.dtype)
-        # The splits depend on the table's row alone, so that the first-use check meets every variant.
-        programs = -(-problem.outputs // tile.n) * -(-tile.tokens // tile.m)
-        splits = min(tile.programs // programs, problem.inputs // (tile.k * _FEWEST_STEPS), _MOST_SPLITS)
-        steps = round_up(problem.inputs, PANEL) // tile.k
-        splits = -(-steps // -(-steps // max(splits, 1)))  # none may be empty
-        parts = x.new_empty(len(x), splits, problem.outputs, dtype=torch.float32 if splits > 1 else x.dtype)
-        run.gemm(target, tile, parts, (inputs, w, form))
-        return run.total(target, parts, x.dtype) if splits > 1 else parts[:, 0]
+            return _on_expanded(step, inputs.data).to(dtype)
+        run, splits = launches(), _splits(problem, tile)
+        shape = len(inputs.data), splits, problem.outputs
+        parts = inputs.data.new_empty(shape, dtype=torch.float32 if splits > 1 else dtype)
+        run.gemm(problem.target, tile, parts, (inputs, run.Weights.of(tensors, bias, dtype), form))
+        return run.total(problem.target, parts, dtype) if splits > 1 else parts[:, 0]
 
 
-def _on_expanded(problem: LinearProblem, form: Form, x: Tensor, w) -> Tensor:
+def _splits(problem: LinearProblem, tile: Tile) -> int:
+    """It depends on the table's row and not on the tokens, so that the first-use check meets every variant."""
+    steps, programs = (
+        round_up(problem.inputs, PANEL) // tile.k,
+        -(-problem.outputs // tile.n) * -(-tile.tokens // tile.m),
+    )
+    wanted = max(min(tile.programs // programs, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
+    return -(-steps // -(-steps // wanted))  # none may be empty
+
+
+def _on_expanded(step: Step, x: Tensor) -> Tensor:
     """With thousands of tokens, decoding each weight once for cuBLAS beats decoding it in every tile."""
-    y, step = x.new_empty(len(x), problem.outputs), round_up(_MOST_EXPANDED // problem.inputs, PANEL)
-    for start in range(0, problem.outputs, step):
-        rows = range(start, min(start + step, problem.outputs))
-        matrix = launches().expand(problem.target, w, form, x.dtype, rows)[:, : x.shape[1]].T
-        if w.bias is None:
-            torch.mm(x, matrix, out=y[:, start : rows.stop])
+    problem, run = step.problem, launches()
+    w, y = run.Weights.of(step.tensors, None, x.dtype), x.new_empty(len(x), problem.outputs)
+    chunk = round_up(_MOST_EXPANDED // problem.inputs, PANEL)
+    for start in range(0, problem.outputs, chunk):
+        stop = min(start + chunk, problem.outputs)
+        matrix = run.expand(problem.target, w, step.form, x.dtype, range(start, stop))[:, : x.shape[1]].T
+        if step.bias is None:
+            torch.mm(x, matrix, out=y[:, start:stop])
         else:
-            torch.addmm(w.bias[start : rows.stop].to(x.dtype), x, matrix, out=y[:, start : rows.stop])
+            torch.addmm(step.bias[start:stop].to(x.dtype), x, matrix, out=y[:, start:stop])
     return y
