@@ -1,6 +1,7 @@
 """The instruction sets that kernels are generated for."""
 
 from dataclasses import dataclass
+from functools import cache
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def host_features() -> str:
     return codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 
+@cache
 def host_isas() -> list[Isa]:
     present = set(host_features().split(","))
     return [isa for isa in _BEST_FIRST if all(f"+{feature}" in present for feature in isa.features)]

@@ -27,20 +27,20 @@ class VectorLinear(LinearKernel):
         return _declines(problem.scheme)
 
     def regimes(self, problem: LinearProblem) -> tuple[int, ...]:
-        return (1, _many_tokens(self._layout(problem), problem.dtype))
+        return (1, _many_tokens(self.layout(problem), problem.dtype))
 
     def pack(self, problem: LinearProblem, weight: Weight) -> Tensors:
-        return {"panels": self._layout(problem).pack(weight)}
+        return {"panels": self.layout(problem).pack(weight)}
 
     def unpack(self, problem: LinearProblem, tensors: Tensors) -> Weight:
-        return self._layout(problem).unpack(tensors["panels"])
+        return self.layout(problem).unpack(tensors["panels"])
 
     def bind(self, problem: LinearProblem) -> LinearRunner:
         from mixedq.backends.cpu.runners import linear_runner
 
-        return linear_runner(self._layout(problem))
+        return linear_runner(self.layout(problem))
 
-    def _layout(self, problem: LinearProblem) -> Layout:
+    def layout(self, problem: LinearProblem) -> Layout:
         return Layout(Panels(self.isa, problem.scheme), problem.outputs, problem.inputs)
 
 
@@ -56,16 +56,16 @@ class VectorExperts(MoEKernel):
         return next(filter(None, map(_declines, problem.scheme.projections.values())), None)
 
     def regimes(self, problem: MoEProblem) -> tuple[int, ...]:
-        return (1, max(_many_tokens(layout, problem.dtype) for layout in self._layouts(problem).values()))
+        return (1, max(_many_tokens(layout, problem.dtype) for layout in self.layouts(problem).values()))
 
     def pack(self, problem: MoEProblem, expert: Expert) -> Tensors:
         weights = expert.projections
         if _fuses(problem):
             weights["up"] = Weight.stack([weights.pop("gate"), weights["up"]])
-        return {role: layout.pack(weights[role]) for role, layout in self._layouts(problem).items()}
+        return {role: layout.pack(weights[role]) for role, layout in self.layouts(problem).items()}
 
     def unpack(self, problem: MoEProblem, tensors: Tensors, index: int) -> Expert:
-        weights = {role: layout.unpack(tensors[role][index]) for role, layout in self._layouts(problem).items()}
+        weights = {role: layout.unpack(tensors[role][index]) for role, layout in self.layouts(problem).items()}
         if _fuses(problem):
             both = weights["up"]
             weights |= {"gate": both.rows(slice(problem.width)), "up": both.rows(slice(problem.width, None))}
@@ -74,9 +74,9 @@ class VectorExperts(MoEKernel):
     def bind(self, problem: MoEProblem) -> MoERunner:
         from mixedq.backends.cpu.runners import moe_runner
 
-        return moe_runner(problem, self._layouts(problem))
+        return moe_runner(problem, self.layouts(problem))
 
-    def _layouts(self, problem: MoEProblem) -> dict[str, Layout]:
+    def layouts(self, problem: MoEProblem) -> dict[str, Layout]:
         parts = problem.projections
         if _fuses(problem):
             parts["up"] = replace(parts.pop("gate"), outputs=2 * problem.width)

@@ -13,11 +13,11 @@ _LANES = 32
 _ERFC = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)  # Abramowitz and Stegun, 7.1.26
 
 
-def activate(code: Code, kind: tuple[Isa, Gating, bool], row: Value, width: Value) -> None:
-    """Replace the first `width` values of a float32 row of gate and up, or of up alone."""
+def activate(code: Code, kind: tuple[Isa, Gating, bool], row: Value, work: Value, rows: Value, width: Value) -> None:
+    """Replace the first half of a float32 row, which is gate and then up, or up and then nothing."""
     isa, gating, gated = kind
     with code.loop(0, width, _LANES) as k:
-        place = row.address() + k * 4
+        place = rows.address() + row * width * 8 + k * 4
         first = floats.read(isa, place, torch.float32, _LANES, width - k)
         if gated:
             up = floats.read(isa, place + width * 4, torch.float32, _LANES, width - k)
@@ -32,6 +32,8 @@ def activate(code: Code, kind: tuple[Isa, Gating, bool], row: Value, width: Valu
 def combine(
     code: Code,
     isa: Isa,
+    token: Value,
+    work: Value,
     rows: Value,
     places: Value,
     weights: Value,
@@ -45,30 +47,30 @@ def combine(
     def combine_as(kind: torch.dtype) -> None:
         with code.loop(0, hidden, _LANES) as k:
             total = Variable(code.constant(0, F32, _LANES))
-            with code.loop(0, choices) as choice:
+            with code.loop(token * choices, (token + 1) * choices) as choice:
                 place = (places.address() + choice * 8).load(I64)
                 with code.when(place > -1):
                     row = floats.read(isa, rows.address() + (place * hidden + k) * 4, torch.float32, _LANES, hidden - k)
                     total.value = row.multiply_add((weights.address() + choice * 4).load(F32), total.value)
-            floats.write(isa, out.address() + k * kind.itemsize, kind, total.value, hidden - k)
+            floats.write(isa, out.address() + (token * hidden + k) * kind.itemsize, kind, total.value, hidden - k)
 
     floats.for_dtype(dtype, combine_as)
 
 
 def _function(name: str, x: Value) -> Value:
     if name == "silu":
-        return x / (1 + _exp(0 - x))
+        return x / (1 + exp(0 - x))
     if name == "gelu_tanh":
-        return x / (1 + _exp(x * (x * x).multiply_add(0.044715, 1) * -sqrt(8 / pi)))
+        return x / (1 + exp(x * (x * x).multiply_add(0.044715, 1) * -sqrt(8 / pi)))
     if name == "gelu":
         size = floats.magnitude_bits(x).bits(F32) * sqrt(0.5)
-        tail = _polynomial(_ERFC, 1 / size.multiply_add(0.3275911, 1)) * _exp(0 - size * size) * 0.5
+        tail = _polynomial(_ERFC, 1 / size.multiply_add(0.3275911, 1)) * exp(0 - size * size) * 0.5
         return x * tail.where(x < 0, 1 - tail)
     positive = x.at_least(0)
     return {"relu": positive, "relu2": positive * positive}[name]
 
 
-def _exp(x: Value) -> Value:
+def exp(x: Value) -> Value:
     exponent = (x.where(x > -80, -80).at_most(80)) * (1 / log(2))
     whole = floats.round_whole(exponent)
     taylor = tuple(log(2) ** power / factorial(power) for power in range(6, -1, -1))

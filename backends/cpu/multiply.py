@@ -1,17 +1,17 @@
 """Generates the product of prepared tokens and one panel, with scales and bias."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 
 import torch
 
 from mixedq.backends.cpu import floats
-from mixedq.backends.cpu.decode import Record
+from mixedq.backends.cpu.records import Record
 from mixedq.backends.cpu.design import NOTE_BYTES, Design, Dot
 from mixedq.backends.cpu.emit import F32, I8, I16, I32, Code, Value, Variable, join
 from mixedq.backends.cpu.layout import LINE, span_of
-from mixedq.backends.cpu.plan import Fields
+from mixedq.backends.cpu.plan import Fields, table_row
 
 BATCH = 576  # the tokens whose float32 sums a thread holds
 _PREFETCH_DISTANCE = 4096
@@ -21,33 +21,33 @@ _LATENCY = 8  # independent sums that keep the float multipliers busy
 def multiply(
     code: Code,
     design: Design,
+    item: Value,
+    work: Value,
     plan: Value,
-    panel: Value,
-    rows: Value,
-    tokens: Value,
+    segments: Value,
+    prepared: Value,
     out: Value,
     stride: Value,
     dtype: Value,
-    columns: Value,
     bias: Value,
     bias_dtype: Value,
-    work: Value,
 ) -> None:
-    """Write `columns` outputs for each token, `stride` bytes apart. A `bias` of 0 is none."""
-    product = _Product(code, design, Fields(plan, span_of(design.panels.scheme)), panel.address(), work.address())
-    shift = product.bias(bias, bias_dtype, columns)
-    with code.loop(0, tokens, BATCH) as first:
-        batch, count = rows.address() + first * product.plan.token_bytes, (tokens - first).at_most(BATCH)
-        product.accumulate(batch, count)
-        floats.for_dtype(
-            dtype,
-            lambda kind: product.finish(batch, count, shift, out.address() + first * stride, stride, kind, columns),
-        )
+    """An item is one panel of one segment's weight. Rows of `out` are `stride` bytes apart; a `bias` of 0 is none."""
+    sizes = Fields(plan, span_of(design.panels.scheme))
+    segment = item // sizes.panels
+    panel, (weight, first_row, tokens) = item - segment * sizes.panels, table_row(segments, segment, 3)
+    product = _Product(code, design, sizes, weight.address() + sizes.head_bytes, panel, work.address())
+    shift = product.bias(bias, bias_dtype)
+    with code.loop(first_row, first_row + tokens, BATCH) as first:
+        rows, count = prepared.address() + first * sizes.token_bytes, (first_row + tokens - first).at_most(BATCH)
+        product.accumulate(rows, count)
+        floats.for_dtype(dtype, partial(product.finish, rows, count, shift, out.address() + first * stride, stride))
 
 
 class _Product:
-    def __init__(self, code: Code, design: Design, plan: Fields, panel: Value, work: Value) -> None:
-        self.code, self.design, self.plan, self.panel = code, design, plan, panel
+    def __init__(self, code: Code, design: Design, plan: Fields, panels: Value, index: Value, work: Value) -> None:
+        self.code, self.design, self.plan = code, design, plan
+        self.panel, self.column = panels + index * plan.panel_bytes, index * design.panels.isa.panel
         self.panels, self.isa, self.dot = design.panels, design.panels.isa, design.dot
         self.record_bytes = plan.span * self.panels.bytes_per_input + self.panels.record_extra
         self.notes_offset = plan.span * plan.spans * self.dot.itemsize
@@ -89,21 +89,20 @@ class _Product:
         start = self.panel + self.plan.spans * self.record_bytes
         return (start + self.panels.tail_fields.index(name) * self.sum_bytes).load(F32, self.isa.panel)
 
-    def bias(self, address: Value, dtype: Value, columns: Value) -> Value:
+    def bias(self, address: Value, dtype: Value) -> Value:
         if self.panels.bias:
             return self.tail("bias")
         bias = Variable(self.code.constant(0, F32, self.isa.panel))
 
         def read(kind: torch.dtype) -> None:
-            bias.value = floats.read(self.isa, address.address(), kind, self.isa.panel, columns)
+            start = address.address() + self.column * kind.itemsize
+            bias.value = floats.read(self.isa, start, kind, self.isa.panel, self.plan.outputs - self.column)
 
         with self.code.when(address > 0):
             floats.for_dtype(dtype, read)
         return bias.value
 
-    def finish(
-        self, rows: Value, tokens: Value, bias: Value, out: Value, stride: Value, dtype: torch.dtype, columns: Value
-    ) -> None:
+    def finish(self, rows: Value, tokens: Value, bias: Value, out: Value, stride: Value, dtype: torch.dtype) -> None:
         endings = rows + self.notes_offset + self.plan.spans * NOTE_BYTES
         with self.code.loop(0, tokens) as token:
             ending = endings + token * self.plan.token_bytes
@@ -112,7 +111,8 @@ class _Product:
             if "sum" in self.panels.tail_fields:
                 sums = self.tail("sum").multiply_add(0 - (ending + 4).load(F32), sums)
             values = (sums * self.tail("factor")).multiply_add(ending.load(F32), bias)
-            floats.write(self.isa, out + token * stride, dtype, values, columns)
+            place = out + token * stride + self.column * dtype.itemsize
+            floats.write(self.isa, place, dtype, values, self.plan.outputs - self.column)
 
 
 class _Tile:

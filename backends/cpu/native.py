@@ -83,13 +83,13 @@ def call(typing: Any, function: Any, arguments: Any) -> Any:
 
 @intrinsic
 def call_c(typing: Any, function: Any, arguments: Any) -> Any:
-    """Call a C function that takes integers and addresses, and returns nothing."""
+    """Call a C function that takes integers and addresses."""
 
-    def emit(context: Any, builder: Any, kind: Any, values: Any) -> None:
-        pointer = ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
-        builder.call(builder.inttoptr(values[0], pointer), cgutils.unpack_tuple(builder, values[1]))
+    def emit(context: Any, builder: Any, kind: Any, values: Any) -> Any:
+        pointer = ir.FunctionType(I64, [I64] * len(arguments)).as_pointer()
+        return builder.call(builder.inttoptr(values[0], pointer), cgutils.unpack_tuple(builder, values[1]))
 
-    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 
 
 def view_as(kind: np.dtype) -> Any:

@@ -10,7 +10,7 @@ from mixedq.backends.cpu import floats
 from mixedq.backends.cpu.design import NOTE_BYTES, Design, Dot
 from mixedq.backends.cpu.emit import F32, I8, I16, I32, Code, Value, Variable
 from mixedq.backends.cpu.layout import SMOOTH_OFFSET, span_of
-from mixedq.backends.cpu.plan import Fields
+from mixedq.backends.cpu.plan import Fields, table_row
 from mixedq.schemes import E4M3, ActivationSpec, Rule
 from mixedq.schemes.activations import SMALLEST_E4M3, SMALLEST_SCALE
 
@@ -18,12 +18,12 @@ BLOCK = 64  # inputs that are loaded and rotated in registers
 
 
 def prepare(
-    code: Code, design: Design, plan: Value, head: Value, x: Value, dtype: Value, row: Value, work: Value
+    code: Code, design: Design, row: Value, work: Value, plan: Value, sources: Value, dtype: Value, prepared: Value
 ) -> None:
-    """A row is the inputs, a note for each span, and the token's scale and zero point. `work` holds float32s."""
-    token = _Token(
-        code, design, Fields(plan, span_of(design.panels.scheme)), head.address(), row.address(), work.address()
-    )
+    """A prepared row is the inputs, a note for each span, and the token's scale and zero point."""
+    sizes = Fields(plan, span_of(design.panels.scheme))
+    x, head = table_row(sources, row, 2)
+    token = _Token(code, design, sizes, head.address(), prepared.address() + row * sizes.token_bytes, work.address())
     token.load(x.address(), dtype)
     token.ending.store(code.vector([1.0, 0.0], F32))
     if design.activation:

@@ -2,16 +2,15 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from math import inf
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mixedq.backends.cpu import drivers
+from mixedq.backends.cpu import drivers, jobs
 from mixedq.backends.cpu.design import NOTE_BYTES, Design, choose
 from mixedq.backends.cpu.floats import DTYPES
 from mixedq.backends.cpu.layout import LINE, Layout, round_up
@@ -22,6 +21,7 @@ from mixedq.backends.cpu.plan import PLAN
 from mixedq.backends.cpu.prepare import BLOCK, prepare
 from mixedq.backends.kernel import LinearRunner, MoEProblem, MoERunner, Tensors
 
+Plans = Callable[[int, bool, int], int]  # a plan's address, by input type, float activations and token count
 _CHUNK_BYTES = 2**17  # with the next chunk and the tokens, this stays in a second-level cache
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(DTYPES)}
 _RECORDS: list[np.ndarray] = []  # compiled code holds their addresses
@@ -29,9 +29,9 @@ _RECORDS: list[np.ndarray] = []  # compiled code holds their addresses
 
 @cache
 def linear_runner(layout: Layout) -> LinearRunner:
-    run, pool = _driver(drivers.linear), _pool()
+    run, pool = driver(drivers.linear).ctypes, thread_pool()
     inputs, outputs = layout.inputs, layout.outputs
-    plans = _plans(layout)
+    plans = linear_plans(layout)
 
     def runner(x: Tensor, bias: Tensor | None, tensors: Tensors, float_activations: bool) -> Tensor:
         if (dtype := _DTYPE_INDEX.get(x.dtype)) is None:
@@ -45,8 +45,7 @@ def linear_runner(layout: Layout) -> LinearRunner:
             bias = (bias if bias.dtype in _DTYPE_INDEX else bias.float()).contiguous()
             bias_address, bias_dtype = bias.data_ptr(), _DTYPE_INDEX[bias.dtype]
         tokens, out = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
-        few, many, limit = plans(dtype, float_activations)
-        plan, weight = few() if tokens <= limit else many(), tensors["panels"].data_ptr()
+        plan, weight = plans(dtype, float_activations, tokens), tensors["panels"].data_ptr()
         threads = torch.get_num_threads()
         if not run(pool, threads, plan, weight, x.data_ptr(), dtype, tokens, bias_address, bias_dtype, out.data_ptr()):
             raise MemoryError(f"No memory is left to multiply {tokens} tokens.")
@@ -57,9 +56,7 @@ def linear_runner(layout: Layout) -> LinearRunner:
 
 def moe_runner(problem: MoEProblem, layouts: dict[str, Layout]) -> MoERunner:
     """`layouts` has `up` and `down`, and `gate` unless there is none or `up` holds it too."""
-    run, pool, isa = _driver(drivers.experts), _pool(), layouts["up"].panels.isa
-    plans = [_plans(layouts.get(role, layouts["up"])) for role in ("gate", "up", "down")]
-    gating = generated(activate, (isa, problem.gating, problem.scheme.gate is not None))
+    run, pool, plans = driver(drivers.experts).ctypes, thread_pool(), experts_plans(problem, layouts)
     step = max(drivers.PASS // 2, 8 * problem.experts)  # bounds the memory, and leaves each expert many tokens
 
     def runner(x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, float_activations: bool) -> Tensor:
@@ -67,15 +64,7 @@ def moe_runner(problem: MoEProblem, layouts: dict[str, Layout]) -> MoERunner:
             return runner(x.float(), ids, weights, tensors, float_activations).to(x.dtype)
         (tokens, choices), out = ids.shape, torch.empty_like(x)
         ids, weights = ids.to("cpu", torch.int64), weights.to("cpu", torch.float32)
-        options = [plan(dtype, float_activations) for plan in plans]
-        each = tokens * choices / problem.experts
-        layer = _layer(
-            problem,
-            gating,
-            generated(combine, isa),
-            *((few if each <= most else many)() for few, many, most in options),
-        )
-        stacks = [tensors[role].data_ptr() if role in tensors else 0 for role in ("gate", "up", "down")]
+        layer, stacks = plans(dtype, float_activations, tokens * choices), stack_addresses(tensors)
         for first in range(0, tokens, step):
             offset, routes = first * problem.hidden * x.itemsize, first * choices
             inputs = x.data_ptr() + offset, dtype, min(step, tokens - first)
@@ -87,16 +76,35 @@ def moe_runner(problem: MoEProblem, layouts: dict[str, Layout]) -> MoERunner:
     return runner
 
 
+def stack_addresses(tensors: Tensors) -> list[int]:
+    return [tensors[role].data_ptr() if role in tensors else 0 for role in ("gate", "up", "down")]
+
+
 @cache
-def _plans(layout: Layout) -> Callable[[int, bool], tuple[Callable[[], int], Callable[[], int], float]]:
-    """By type and mode: the plans for few tokens and for many, each compiled when first asked for."""
+def linear_plans(layout: Layout) -> Plans:
+    """A plan's functions are compiled when it is first asked for."""
+    designs = cache(lambda dtype, float_activations: choose(layout, DTYPES[dtype], float_activations))
 
-    @cache
-    def plans(dtype: int, float_activations: bool) -> tuple[Callable[[], int], Callable[[], int], float]:
-        few, many, limit = choose(layout, DTYPES[dtype], float_activations)
-        return cache(partial(_plan, layout, few)), cache(partial(_plan, layout, many)), limit if few != many else inf
+    @lru_cache(256)
+    def plan(dtype: int, float_activations: bool, tokens: int) -> int:
+        few, many, limit = designs(dtype, float_activations)
+        return _plan(layout, few if tokens <= limit else many)
 
-    return plans
+    return plan
+
+
+def experts_plans(problem: MoEProblem, layouts: dict[str, Layout]) -> Plans:
+    """The same for experts, by the number of routed pairs."""
+    plans = [linear_plans(layouts.get(role, layouts["up"])) for role in ("gate", "up", "down")]
+    isa, sizes = layouts["up"].panels.isa, (problem.experts, problem.hidden, problem.width)
+
+    @lru_cache(256)
+    def plan(dtype: int, float_activations: bool, pairs: int) -> int:
+        chosen = (choice(dtype, float_activations, pairs // problem.experts) for choice in plans)
+        gating = generated(activate, (isa, problem.gating, problem.scheme.gate is not None))
+        return _record(*chosen, *sizes, gating, generated(combine, isa))
+
+    return plan
 
 
 @cache
@@ -113,7 +121,6 @@ def _plan(layout: Layout, design: Design) -> int:
         "outputs": layout.outputs,
         "span": layout.span,
         "spans": layout.spans,
-        "panel_width": width,
         "panels": layout.count,
         "panel_bytes": layout.panel_bytes,
         "head_bytes": layout.head_bytes,
@@ -124,29 +131,25 @@ def _plan(layout: Layout, design: Design) -> int:
         "prepare": generated(prepare, design),
         "multiply": generated(multiply, design),
     }
-    return _record(PLAN, [fields[name] for name in PLAN.names or ()])
+    return _record(*(fields[name] for name in PLAN.names or ()))
 
 
 @cache
-def _layer(problem: MoEProblem, gating: int, combining: int, *plans: int) -> int:
-    return _record(drivers.EXPERTS, [*plans, problem.experts, problem.hidden, problem.width, gating, combining])
-
-
-@cache
-def _pool() -> int:
+def thread_pool() -> int:
     """torch's own OpenMP threads do the work. A second pool would spin against them."""
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     entry = ctypes.cast(parallel, ctypes.c_void_p).value if parallel else 0
-    address = _record(drivers.POOL, [entry or 0, compiled(drivers.worker, 1).address])
+    address = _record(entry or 0, driver(jobs.worker).address)
     if hasattr(os, "register_at_fork"):  # a child would wait for ever on threads that the fork left behind
         os.register_at_fork(after_in_child=partial(ctypes.memset, address, 0, 8))
     return address
 
 
-def _driver(function: Callable[..., int]) -> Any:
-    return compiled(function, function.__code__.co_argcount).ctypes
+def driver(function: Callable[..., int]) -> Any:
+    return compiled(function, function.__code__.co_argcount)
 
 
-def _record(kind: np.dtype, values: Sequence[int]) -> int:
-    _RECORDS.append(record := np.array(tuple(values), kind))
+@cache
+def _record(*values: int) -> int:
+    _RECORDS.append(record := np.array(values, np.int64))
     return record.ctypes.data

@@ -1,6 +1,7 @@
 """`mixedq run`."""
 
 import sys
+from contextlib import nullcontext
 from typing import Annotated
 
 from typer import Argument, Option
@@ -23,23 +24,37 @@ def command(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Answer a prompt, quantizing the model first if there is a recipe."""
-    if not (prompt := sys.stdin.read() if prompt == "-" else prompt).strip():
-        raise MixedQError("The prompt is empty. Give some text.")
     import mixedq
     from mixedq.engines.generation import generate, load_tokenizer
+    from mixedq.engines.parallel import launched_ranks
     from mixedq.reports import readable
 
-    with progress_bar("Loading") as progress:
-        loaded = mixedq.load(
-            model, recipe, device, dtype, revision=revision, trust_remote_code=trust_remote_code, progress=progress
-        )
-        tokenizer = load_tokenizer(model, revision, trust_remote_code)
-    if report:
-        print(mixedq.report(loaded), file=sys.stderr)
-    timing = generate(loaded, tokenizer, prompt, _show, max_tokens, temperature, chat)
-    print(flush=True)
-    weights = sum(tensor.nbytes for tensor in (*loaded.parameters(), *loaded.buffers()))
-    print(f"{timing}; weights {readable(weights)}{_peak_memory(loaded.device.type)}", file=sys.stderr)
+    with launched_ranks(device) as (rank, parallel, place):
+        if parallel and prompt == "-":
+            raise MixedQError("Several ranks cannot share standard input. Give the prompt as an argument.")
+        if not (prompt := sys.stdin.read() if prompt == "-" else prompt).strip():
+            raise MixedQError("The prompt is empty. Give some text.")
+        with nullcontext() if rank else progress_bar("Loading") as progress:
+            loaded = mixedq.load(
+                model,
+                recipe,
+                place,
+                dtype,
+                revision=revision,
+                trust_remote_code=trust_remote_code,
+                parallel=parallel,
+                progress=progress,
+            )
+            if not (hasattr(loaded, "can_generate") and loaded.can_generate()):
+                raise MixedQError(f"A {type(loaded).__name__} does not generate text. Open it with mixedq.load.")
+            tokenizer = load_tokenizer(model, revision, trust_remote_code)
+        if report and not rank:
+            print(mixedq.report(loaded), file=sys.stderr)
+        timing = generate(loaded, tokenizer, prompt, None if rank else _show, max_tokens, temperature, chat)
+    if not rank:
+        print(flush=True)
+        weights = sum(tensor.nbytes for tensor in (*loaded.parameters(), *loaded.buffers()))
+        print(f"{timing}; weights {readable(weights)}{_peak_memory(loaded.device.type)}", file=sys.stderr)
 
 
 def _show(text: str) -> None:

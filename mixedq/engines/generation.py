@@ -26,7 +26,7 @@ class Timing:
 
 
 class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: Any, show: Callable[[str], None] | None) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.show, self.times = show, list[float]()
 
@@ -35,7 +35,8 @@ class _Streamer(TextStreamer):
         super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.show(text)
+        if self.show:
+            self.show(text)
 
 
 def load_tokenizer(model: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
@@ -54,13 +55,11 @@ def generate(
     model: Any,
     tokenizer: Any,
     prompt: str,
-    show: Callable[[str], None],
+    show: Callable[[str], None] | None,
     max_tokens: int,
     temperature: float = 0.0,
     chat: bool = True,
 ) -> Timing:
-    if not model.can_generate():
-        raise MixedQError(f"A {type(model).__name__} does not generate text. Open it with mixedq.load.")
     if chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(

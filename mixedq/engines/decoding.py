@@ -1,0 +1,229 @@
+"""Fast single-token steps for Transformers models on a CPU. Any other call runs the model's own code."""
+
+from collections.abc import Callable
+from copy import copy
+from itertools import chain
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+
+from mixedq.backends.base import disabled_kernels
+from mixedq.backends.cpu.kernels import VectorExperts, VectorLinear
+from mixedq.layers import QuantizedExperts, QuantizedLinear, QuantizedModule
+from mixedq.layers.step import set_float_step
+
+NAME = "decoder"  # for MIXEDQ_DISABLE_KERNELS
+_FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Granite", "GraniteMoe")
+_LAYERS = {f"{family}DecoderLayer" for family in _FAMILIES}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_TOLERANCE = 0.05  # of a layer's change to its input; the model's own code rounds to 16 bits a dozen times
+_Step = Callable[..., Tensor]
+
+
+def speed_up_decoding(model: nn.Module) -> None:
+    """Give known decoder layers, and a float output head, a compiled path."""
+    packed = (part for module in model.modules() if isinstance(module, QuantizedModule) for part in module.parts)
+    if NAME in disabled_kernels() or not any(isinstance(part.kernel, VectorLinear | VectorExperts) for part in packed):
+        return
+    proven: set[object] = set()
+    for module in model.modules():
+        kind = type(module)
+        if kind.__name__ in _LAYERS and kind.__module__.startswith("transformers.models."):
+            vars(module).setdefault("forward", _LayerForward(module, proven))
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    if type(head) is nn.Linear:
+        vars(head).setdefault("forward", _HeadForward(head))
+
+
+def _is_one_token(x: Any) -> bool:
+    watched = torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing()
+    if watched or type(x) is not Tensor or torch.is_autocast_enabled("cpu"):
+        return False
+    return x.is_cpu and x.dtype in _DTYPES and x.numel() == x.shape[-1] and x.is_contiguous()
+
+
+class _Forward:
+    """Stands in for one module's `forward`. A strong reference back would keep a deleted model's memory."""
+
+    def __init__(self, module: nn.Module, shared: Any = None) -> None:
+        self.module: Callable[[], Any] = ref(module)
+        self.shared = shared
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return type(self), (self.module(), self.shared)
+
+
+class _HeadForward(_Forward):
+    def __call__(self, input: Tensor) -> Tensor:
+        weight, bias = self.module().weight, self.module().bias
+        if _is_one_token(input) and bias is None and type(weight) is nn.Parameter and weight.is_contiguous():
+            from mixedq.backends.cpu.decoder import LANES, float_projection
+
+            size = weight.shape[1]
+            if weight.is_cpu and (weight.dtype, size) == (input.dtype, input.numel()) and size % LANES == 0:
+                return float_projection(input, weight)
+        return nn.functional.linear(input, weight, bias)
+
+
+class _LayerForward(_Forward):
+    """`shared` is the set of the kinds of step that the model's layers have proven."""
+
+    bound: "_Bound | None" = None
+
+    def __call__(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        if _is_one_token(hidden_states) and not arguments and options.get("attention_mask") is None:
+            if (bound := self.bound) is None or bound.is_stale():
+                self.bound = bound = _Bound(self.module())
+            if (held := bound.cache_layer(hidden_states, options)) is not None and self._prove(
+                bound, hidden_states, options
+            ):
+                return bound.run(hidden_states, options["position_embeddings"], held)
+        elif self.bound and not hidden_states.is_cpu:
+            self.bound = None  # the model has moved, and its CPU weights can go
+        return type(self.module()).forward(self.module(), hidden_states, *arguments, **options)
+
+    def _prove(self, bound: "_Bound", x: Tensor, options: dict[str, Any]) -> bool:
+        """Compare one step with the model's own code, on float activations and on copies of the cache."""
+        if (key := (x.dtype, bound.description.routing is None)) in self.shared:
+            return True
+        name = _cache_name(options)
+        cache = copy(options[name])
+        cache.layers = [copy(layer) for layer in cache.layers]
+        before = set_float_step(True)
+        try:
+            got = bound.run(x, options["position_embeddings"], copy(cache.layers[bound.index])).float()
+            want = type(self.module()).forward(self.module(), x, **options | {name: cache}).float()
+        finally:
+            set_float_step(before)
+        if (got - want).norm() <= _TOLERANCE * (want - x).norm():
+            self.shared.add(key)
+        else:
+            bound.description = None
+        return key in self.shared
+
+
+class _Bound:
+    """A layer's compiled step. It holds addresses, so it watches everything that could replace a tensor."""
+
+    def __init__(self, layer: Any) -> None:
+        from transformers.cache_utils import DynamicCache, DynamicLayer
+
+        inner = list(layer.modules())[1:]
+        hooks = [torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks]
+        hooks += [table for module in inner for table in (module._forward_hooks, module._forward_pre_hooks)]
+        tables = [
+            table
+            for module in (layer, *inner)
+            for table in (module._modules, module._parameters, module._buffers)
+            if table
+        ]
+        self.hooks, self.contents = hooks, [table.values() for table in tables]
+        self.held, self.parameters = list(chain(*self.contents)), list(layer.parameters())
+        self.state = self._state()
+        self.quantized = [module for module in inner if isinstance(module, QuantizedModule)]
+        self.index, self.cache_types = layer.self_attn.layer_idx, (DynamicCache, DynamicLayer)
+        self.steps: dict[bool, _Step] = {}
+        self.description: Any = None if any("forward" in vars(module) for module in inner) else _describe(layer)
+
+    def is_stale(self) -> bool:
+        return self._state() != self.state
+
+    def cache_layer(self, x: Tensor, options: dict[str, Any]) -> Any:
+        """This layer's part of the cache, if the call is one that the step can take."""
+        description, cache = self.description, options.get(_cache_name(options))
+        if description is None or any(self.hooks) or type(cache) is not self.cache_types[0] or cache.offloading:
+            return None
+        held = cache.layers[self.index] if self.index < len(cache.layers) else None
+        if type(held) is not self.cache_types[1] or held.keys is None or held.keys.dim() != 4:
+            return None
+        norm, size = description.norms["first"], description.head_size
+        shape = (1, description.projections["k"][0].problem.outputs // size, held.keys.shape[2], size)
+        rotary = options.get("position_embeddings") or ()
+        fits = len(rotary) == 2 and all(t.numel() == size and t.dtype == x.dtype and t.is_contiguous() for t in rotary)
+        fits = fits and x.dtype == norm.dtype == held.keys.dtype and x.numel() == len(norm)
+        same_mode = len({module.float_activations for module in self.quantized}) == 1
+        return held if fits and same_mode and held.keys.shape == held.values.shape == shape else None
+
+    def run(self, x: Tensor, rotary: tuple[Tensor, Tensor], held: Any) -> Tensor:
+        if (mode := self.quantized[0].uses_float_activations()) not in self.steps:
+            self.steps[mode] = self.description.bind(mode)
+        length = held.keys.shape[2]
+        reserve = vars(held).get("_mixedq_reserve")
+        if reserve is None or not reserve.continues(held):
+            reserve = held._mixedq_reserve = _Reserve(held)
+        out = self.steps[mode](x, *rotary, *reserve.buffers, length)
+        held.keys, held.values = reserve.views = [buffer.narrow(2, 0, length + 1) for buffer in reserve.buffers]
+        return out
+
+    def _state(self) -> list[int]:
+        return [*map(id, chain(*self.contents)), *map(Tensor.data_ptr, self.parameters)]
+
+
+class _Reserve:
+    """Room after a cache layer's keys and values, so that a token is appended without copying the rest."""
+
+    def __init__(self, held: Any) -> None:
+        _, heads, length, size = held.keys.shape
+        self.buffers = [held.keys.new_empty(1, heads, length + max(length // 4, 128), size) for _ in range(2)]
+        self.buffers[0][:, :, :length], self.buffers[1][:, :, :length] = held.keys, held.values
+        self.views: list[Tensor] = [held.keys, held.values]
+
+    def continues(self, held: Any) -> bool:
+        """False once the cache was cropped or reordered, or a copy of it has moved on."""
+        is_ours = held.keys is self.views[0] and held.values is self.views[1]
+        return is_ours and held.keys.shape[2] < self.buffers[0].shape[2]
+
+
+def _cache_name(options: dict[str, Any]) -> str:
+    return "cache" if "cache" in options else "past_key_values"
+
+
+def _describe(layer: Any) -> Any:
+    """The layer as the CPU backend takes it, or None if any of it is not as the family's code builds it."""
+    from mixedq.backends.cpu.decoder import LANES, DecoderLayer, Routing
+
+    attention, mlp = layer.self_attn, getattr(layer, "mlp", None) or layer.block_sparse_moe
+    experts = getattr(mlp, "experts", None)
+    linears = {role: getattr(attention, f"{role}_proj") for role in "qkvo"}
+    linears |= {} if experts else {role: getattr(mlp, f"{role}_proj") for role in ("gate", "up", "down")}
+    norms = {"first": layer.input_layernorm, "second": layer.post_attention_layernorm}
+    norms |= {"query": attention.q_norm, "key": attention.k_norm} if hasattr(attention, "q_norm") else {}
+    router = getattr(mlp, "gate", None) or mlp.router if experts else None
+    own_code = all(
+        type(part).__module__ == type(layer).__module__ for part in (attention, mlp, router or mlp, *norms.values())
+    )
+    if layer.training or not own_code or attention.config.hidden_act != "silu":
+        return None
+    if not all(_is_plain(linear, QuantizedLinear, VectorLinear) for linear in linears.values()):
+        return None
+    if experts and not (_is_plain(experts, QuantizedExperts, VectorExperts) and experts.slots is None):
+        return None
+    floats = list(layer.parameters())
+    if not all(
+        type(p) is nn.Parameter and p.is_cpu and p.is_contiguous() and p.dtype == floats[0].dtype for p in floats
+    ):
+        return None
+    if attention.head_dim % LANES or len(norms["first"].weight) % LANES:
+        return None
+    routing = None
+    if experts and router:
+        routing = Routing(router.weight.data, experts.parts[0], router.top_k, getattr(router, "norm_topk_prob", True))
+    return DecoderLayer(
+        {role: (linear.parts[0], linear.bias) for role, linear in linears.items()},
+        {name: norm.weight.data for name, norm in norms.items()},
+        norms["first"].variance_epsilon,
+        attention.head_dim,
+        attention.scaling,
+        getattr(layer, "residual_multiplier", 1.0),
+        routing,
+    )
+
+
+def _is_plain(module: Any, kind: type, kernel: type) -> bool:
+    """Whole, and in one part on a vector kernel."""
+    if type(module) is not kind or module.split.ranks > 1:  # type: ignore[attr-defined]
+        return False
+    return [type(part.kernel) for part in module.parts] == [kernel]  # type: ignore[attr-defined]

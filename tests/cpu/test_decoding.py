@@ -1,0 +1,125 @@
+"""Compiled single-token steps against Transformers' own code on the same weights."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import transformers
+
+import mixedq
+from mixedq.layers import QuantizedLinear
+from tests.exported import relative_error
+
+SIZES = {"vocab_size": 200, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
+FAMILIES = {
+    "Llama": {"attention_bias": True, "mlp_bias": True, "head_dim": 48},
+    "Mistral": {"sliding_window": None},
+    "Mixtral": {"num_local_experts": 5},
+    "Qwen2": {},
+    "Qwen3": {"head_dim": 32},
+    "Qwen3Moe": {"head_dim": 32, "num_experts": 20, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
+    "Granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.05},
+    "GraniteMoe": {"residual_multiplier": 0.3, "attention_multiplier": 0.05, "num_local_experts": 4},
+}
+IDS = torch.randint(200, (1, 150), generator=torch.Generator().manual_seed(0))
+
+
+def build(family="Qwen2", dtype=torch.float32, **fields):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**SIZES | FAMILIES[family] | fields)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "bias" in name:
+            parameter.data += torch.randn_like(parameter) / 4
+    return mixedq.quantize(model.to(dtype), "W8A16")
+
+
+@torch.no_grad()
+def decode(model, stop, start=5, cache=None):
+    """The logits from `start` on, a token at a time."""
+    cache = cache or model(IDS[:, :start]).cache
+    return torch.cat([model(IDS[:, [at]], cache=cache).logits for at in range(start, stop)], 1), cache
+
+
+def whole(model, stop, start=5):
+    return model(IDS[:, :stop]).logits[:, start:].detach()
+
+
+@pytest.fixture
+def linear_calls(monkeypatch):
+    """The token counts of the calls that reach a quantized layer from Python."""
+    calls, project = [], QuantizedLinear.project
+    monkeypatch.setattr(QuantizedLinear, "project", lambda self, x: calls.append(x.shape[1]) or project(self, x))
+    return calls
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_steps_equal_one_pass_over_the_text(family, linear_calls):
+    model = build(family)
+    _, cache = decode(model, 6)
+    linear_calls.clear()
+    got, _ = decode(model, 150, 6, cache)  # past the cache's first reserve
+    assert not linear_calls
+    assert relative_error(got, whole(model, 150, 6)) < 2e-5
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 0.03), (torch.float16, 0.004)])
+def test_sixteen_bit_models(dtype, limit, linear_calls):
+    model = build(dtype=dtype)
+    got, _ = decode(model, 20)
+    assert linear_calls.count(1) == 7  # the one step that was compared with the model's own code
+    assert relative_error(got, whole(model.float(), 20)) < limit
+
+
+def test_copied_and_cropped_caches_do_not_disturb_each_other():
+    model = build()
+    _, cache = decode(model, 8)
+    branch = copy.copy(cache)
+    branch.layers = [copy.copy(layer) for layer in cache.layers]
+    decode(model, 10, 8, cache)
+    decode(model, 40, 38, branch)
+    deep = copy.deepcopy(cache)
+    deep.crop(-3)
+    assert relative_error(decode(model, 12, 7, deep)[0], whole(model, 12, 7)) < 2e-5
+    assert relative_error(decode(model, 12, 10, cache)[0], whole(model, 12, 10)) < 2e-5
+
+
+def test_changes_to_the_model_are_honoured():
+    model = build()
+    decode(model, 7)
+    first, second = model.model.layers
+    first.mlp.up_proj.register_forward_hook(lambda module, inputs, output: output * 2)
+    second.input_layernorm.weight.data = torch.randn(128)
+    assert relative_error(decode(model, 9)[0], whole(model, 9)) < 2e-5
+    second.self_attn.o_proj = torch.nn.Linear(128, 128)
+    assert relative_error(decode(model, 9)[0], whole(model, 9)) < 2e-5
+
+
+def test_a_sliding_window_keeps_the_models_own_code():
+    model = build("Mistral", sliding_window=4)
+    assert relative_error(decode(model, 12)[0], whole(model, 12)) < 2e-5
+
+
+def test_a_layer_that_computes_something_else_is_left_alone(monkeypatch):
+    monkeypatch.setattr(transformers.models.qwen2.modeling_qwen2, "rotate_half", lambda x: x.flip(-1))
+    model = build()
+    assert relative_error(decode(model, 12)[0], whole(model, 12)) < 2e-5
+
+
+def test_copies_use_their_own_weights_and_deleted_models_go_at_once():
+    model = build()
+    want, _ = decode(model, 9)
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    layer = weakref.ref(model.model.layers[0])
+    gc.disable()
+    try:
+        del model
+        assert layer() is None
+    finally:
+        gc.enable()
+    for other in copies:
+        assert torch.equal(decode(other, 9)[0], want)
