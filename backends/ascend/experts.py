@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from mixedq.backends.ascend.expand import expand_note, unfused_transform

@@ -164,7 +164,7 @@ class Dynamic(OperatorKernel):
     def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
         x = _transformed(problem, x, tensors)
         if "ratio" in tensors:
-            left, right, ratio = tensors["left"], tensors["right"], float(tensors["ratio"])
+            left, right, ratio = tensors["left"], tensors["right"], tensors["ratio"].tolist()
             batches = x.view(-1, len(left), len(right)).split(_KRONECKER_TOKENS)
             parts = [npu.npu_kronecker_quant(batch, left, right, ratio, torch.int32) for batch in batches]
             codes, scales = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))

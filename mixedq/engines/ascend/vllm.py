@@ -1,0 +1,48 @@
+"""The config class under vllm-ascend, which runs on an older vLLM and replaces its layers."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from mixedq.engines.serving import hook
+from mixedq.engines.vllm.config import VllmConfig
+
+
+class AscendConfig(VllmConfig):
+    # vllm-ascend reads these from any config. They switch on code that needs its own schemes' tensors.
+    enable_fa_quant = enable_c8_quant = False
+
+    @property
+    def quant_description(self) -> dict[str, str]:
+        return {}
+
+    @staticmethod
+    def install() -> None:
+        _install()
+        VllmConfig.install()  # second, so that its session is open around the hook above
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str, tid2eid: Any = None) -> Any:
+        from mixedq.engines.ascend.vllm_methods import method_for
+
+        return method_for(self, layer, prefix, tid2eid)
+
+
+@cache
+def _install() -> None:
+    from vllm.model_executor.model_loader import base_loader
+
+    hook(base_loader, "initialize_model", _with_norm_biases)
+
+
+def _with_norm_biases(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """vllm-ascend's norm loads a bias itself, and adds it inside its fused operator, if it has the parameter."""
+    from mixedq.engines.serving.session import current
+
+    model, session = original(*arguments, **options), current()
+    for norm in session.audit.biased_norms(model).values() if session else ():
+        if hasattr(norm, "_bias_weight_loader"):
+            norm.bias = torch.nn.Parameter(torch.zeros_like(norm.weight), requires_grad=False)
+            norm.bias.weight_loader = norm._bias_weight_loader
+    return model
