@@ -1,7 +1,8 @@
 """Runs inside an engine's own environment: `python driver.py ENGINE`, with one job for each line of input.
 
 Imports take most of an engine's start-up, so they are done once, and each job runs in a fork.
-A job gives `options` for the engine, `env`, a `log` file, a `result` file, and `steps`: [method, argument...].
+A job gives `options` for the engine, `env`, a `log` file, a `result` file, and `steps`: [method, argument...],
+or else `inside`: [function, argument...].
 """
 
 import gc
@@ -19,18 +20,28 @@ TIMEOUT = 1500
 
 
 class Vllm:
+    LOADER = "vllm.model_executor.model_loader", "BaseModelLoader"
+
     @staticmethod
     def preload():
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_ALLOW_INSECURE_SERIALIZATION="1")
         import_module("vllm.entrypoints.llm")
         import_module("vllm_cpu_standin.worker")
-        import_module("vllm.model_executor.models.transformers")
+        for module in ("model_executor.models.transformers", "v1.executor.multiproc_executor", "v1.engine.core"):
+            import_module(f"vllm.{module}")
         # vLLM looks into a model class in a new interpreter, to keep CUDA out of this one.
         import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda function: function()
 
-    def __init__(self, stack, model, tp=1, pp=1, ep=False, override=None, lora=None, **options):
+    def __init__(self, stack, model, tp=1, pp=1, ep=False, override=None, lora=None, spawn=False, **options):
+        import torch
         from vllm import LLM
+        from vllm.v1.executor import multiproc_executor
 
+        if not spawn:
+            multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+        if options.get("enforce_eager", True):  # vLLM would still compile some helpers
+            torch.compiler.set_stance("force_eager")
+            os.environ["TORCHDYNAMO_DISABLE"] = "1"
         defaults = {"enforce_eager": True, "max_model_len": 64, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**24}
         parallel = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "enable_expert_parallel": ep}
         options |= {"hf_overrides": override} if override else {}
@@ -68,6 +79,8 @@ class Vllm:
 
 
 class Sglang:
+    LOADER = "sglang.srt.model_loader.loader", "DefaultModelLoader"
+
     @staticmethod
     def preload():
         os.environ.update(import_module("sglang_cpu_standins").ENVIRONMENT)
@@ -84,7 +97,9 @@ class Sglang:
         stack.enter_context(cpu_environment())
         options |= {"tp_size": tp, "pp_size": pp, "ep_size": tp if ep else 1, "log_level": "info"}
         options |= {"json_model_override_args": json.dumps(override)} if override else {}
-        options |= {"lora_paths": [f"adapter={lora}"], "lora_backend": "torch_native"} if lora else {}
+        if lora:
+            options |= {"lora_paths": [f"adapter={lora}"], "lora_backend": "torch_native"}
+            import_module("sglang_cpu_standins.memory").unpin()
         self.engine = Engine(model_path=model, skip_tokenizer_init=True, **ENGINE_ARGS | options)
 
     def scores(self, ids, vocabulary, adapted=False):
@@ -102,12 +117,33 @@ class Sglang:
     def update(self, file):
         from safetensors.torch import load_file
 
-        return self.engine.update_weights_from_tensor(list(load_file(file).items()))
+        tensors = list(load_file(file).items())
+        self.engine.begin_weight_update()
+        for bucket in (tensors[::2], tensors[1::2]):  # which parts the shards of fused layers
+            self.engine.update_weights_from_tensor(bucket, flush_cache=False)
+        return self.engine.end_weight_update()
 
     def _generate(self, ids, vocabulary, tokens, **options):
         sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
         options |= {"return_logprob": True, "token_ids_logprob": list(range(vocabulary))}
         return self.engine.generate(input_ids=ids, sampling_params=sampling, **options)
+
+
+def look_inside(kind, job):
+    """Call a function of inside.py on the model once it is loaded, and stop there."""
+    module, owner = kind.LOADER
+    loader, (function, *arguments) = getattr(import_module(module), owner), job["inside"]
+    load_model = loader.load_model
+
+    def load_and_look(self, **options):
+        loader.load_model = load_model
+        model = load_model(self, **options)
+        with import_module("torch").no_grad():
+            result = getattr(import_module("inside"), function)(model, options, *arguments)
+        Path(job["result"]).write_text(json.dumps([result]))
+        os.killpg(0, signal.SIGKILL)
+
+    loader.load_model = load_and_look
 
 
 def run(kind, job):
@@ -117,6 +153,8 @@ def run(kind, job):
     with Path(job["log"]).open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    if job["inside"]:
+        look_inside(kind, job)
     try:
         with ExitStack() as stack:
             engine = kind(stack, **job["options"])

@@ -48,11 +48,11 @@ class Engine:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self.process = subprocess.Popen(command, text=True, env=env, cwd=folder, **pipes)
 
-    def run(self, model, *steps, recipe=None, env=None, **options):
+    def run(self, model, *steps, recipe=None, env=None, inside=None, **options):
         log, result = (self.folder / f"{next(self.numbers)}.{suffix}" for suffix in ("log", "json"))
         options = {"model": model, "quantization": "mixedq", "dtype": "float32"} | options
         env = ({"MIXEDQ_RECIPE": recipe} if recipe else {}) | (env or {})
-        job = {"options": options, "env": env, "steps": steps, "log": log, "result": result}
+        job = {"options": options, "env": env, "steps": steps, "inside": inside, "log": log, "result": result}
         print(json.dumps(job, default=str), file=self.process.stdin, flush=True)
         assert self.process.stdout.readline(), (self.folder / "driver.log").read_text()
         return Outcome(json.loads(result.read_text()) if result.exists() else None, log.read_text(errors="replace"))

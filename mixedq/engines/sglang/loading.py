@@ -1,7 +1,8 @@
-"""The two places where mixedq steps into SGLang's model loader."""
+"""The places where mixedq steps into SGLang's model loader."""
 
 import logging
 from collections.abc import Callable
+from copy import copy
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -31,6 +32,7 @@ _SESSIONS: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()  # by the model
 @cache
 def install() -> None:
     hook(model_loader, "_initialize_model", _initialize_model)
+    hook(model_loader, "get_model_architecture", _get_model_architecture)
     hook(model_loader.DefaultModelLoader, "_get_weights_iterator", _get_weights_iterator)
 
 
@@ -95,6 +97,14 @@ def _offer_caches(session: Session, model: Any, quant_config: Any) -> None:
         if isinstance(layer, RadixAttention):
             layer.quant_method, session.caches[name] = BaseKVCacheMethod(quant_config), layer
             layer.quant_method.create_weights(layer)
+
+
+def _get_model_architecture(original: Callable[..., Any], model_config: Any) -> Any:
+    """For a method that it does not know, SGLang would swap Mixtral for a variant without fused experts."""
+    if model_config.quantization == NAME:
+        model_config = copy(model_config)
+        model_config.quantization = None
+    return original(model_config)
 
 
 def _get_weights_iterator(original: Callable[..., Any], loader: Any, source: Any, **options: Any) -> Any:

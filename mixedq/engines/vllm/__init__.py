@@ -12,11 +12,17 @@ def register() -> None:
     """The entry point, which runs in each of vLLM's processes."""
     from vllm.config import ModelConfig
     from vllm.model_executor.layers.quantization import register_quantization_config
+    from vllm.platforms import current_platform
 
     from mixedq.engines.vllm.config import VllmConfig
 
+    config = VllmConfig
+    if current_platform.device_name == "npu":
+        from mixedq.engines.ascend.vllm import AscendConfig
+
+        config = AscendConfig
     hook(ModelConfig, "get_model_arch_config", _describe_model)
-    register_quantization_config(NAME)(VllmConfig)
+    register_quantization_config(NAME)(config)
 
 
 def _describe_model(original: Callable[..., Any], model_config: Any) -> Any:

@@ -21,7 +21,13 @@ class VllmConfig(QuantizationConfig):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _loading().install()
+        self.install()
+
+    @staticmethod
+    def install() -> None:
+        from mixedq.engines.vllm import loading
+
+        loading.install()
 
     @classmethod
     def get_name(cls) -> str:
@@ -48,7 +54,7 @@ class VllmConfig(QuantizationConfig):
 
         self.mixedq, self.location = open_config(model_name, self.settings.get("recipe"), revision), model_name
         self.mixedq.require_work(HOW)
-        _loading().install()
+        self.install()
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         from mixedq.engines.serving.session import current
@@ -60,9 +66,3 @@ class VllmConfig(QuantizationConfig):
         from mixedq.engines.vllm.methods import method_for
 
         return method_for(self, layer, prefix)
-
-
-def _loading() -> Any:
-    from mixedq.engines.vllm import loading
-
-    return loading

@@ -42,7 +42,7 @@ class MixedQMoEMethod(FusedMoEMethodBase):
 
 def experts_method(session: Session, layer: Any, name: str) -> MixedQMoEMethod | None:
     moe, parallel, activation = layer.moe_config, layer.moe_config.moe_parallel_config, layer.activation.value
-    gating = _gating(layer, activation)
+    gating = gating_of(layer, activation)
     local = {layer.expert_map_manager.map_global_to_local(index): index for index in range(moe.num_logical_experts)}
     layout = ExpertsLayout(
         moe.num_logical_experts,
@@ -73,7 +73,7 @@ def experts_method(session: Session, layer: Any, name: str) -> MixedQMoEMethod |
     return MixedQMoEMethod(moe, session, name, layout, module)
 
 
-def _gating(layer: Any, activation: str) -> Gating | None:
+def gating_of(layer: Any, activation: str) -> Gating | None:
     if activation == "swigluoai":
         return Gating("silu", alpha=1.702, beta=1.0, limit=7.0)
     if activation == "swigluoai_uninterleave":

@@ -14,7 +14,7 @@ from mixedq.engines.serving import NAME, hook
 from mixedq.engines.serving.checks import Setting
 from mixedq.engines.serving.session import Session, building, open_config
 
-TESTED = ("0.36",)
+TESTED = ("0.36", "0.23")  # the second is the one that vllm-ascend runs on
 _SEPARATE_DRAFTS = ("ngram", "ngram_gpu", "suffix", "draft_model")  # they take only tokens from the target
 
 
