@@ -170,6 +170,10 @@ class Backend(ABC):
             record_pass(stamp)
 
 
+def disabled_kernels() -> list[str]:
+    return os.environ.get("MIXEDQ_DISABLE_KERNELS", "").replace(",", " ").split()
+
+
 def _input_key(weight: Weight) -> str:
     """Stands for all that decides the codes of a layer's input."""
     shared = {name: tensor.tolist() for name, tensor in weight.tensors.items() if name not in PER_OUTPUT}
@@ -177,8 +181,7 @@ def _input_key(weight: Weight) -> str:
 
 
 def _choose(problem: Any, kernels: Sequence[Any], last_resort: Any) -> Choice:
-    disabled = os.environ.get("MIXEDQ_DISABLE_KERNELS", "").replace(",", " ").split()
-    choice = Choice([])
+    disabled, choice = disabled_kernels(), Choice([])
     for kernel in kernels:
         reason = "named in MIXEDQ_DISABLE_KERNELS" if kernel.name in disabled else kernel.declines(problem)
         if reason is None:

@@ -1,6 +1,6 @@
 """The first-use check: a packed layer must agree with the schemes' own arithmetic."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -19,10 +19,12 @@ class Disagreement(Exception):
     """A kernel's result is not the reference's."""
 
 
-def prove_linear(kernel: LinearKernel, problem: LinearProblem, weight: Weight, tensors: Tensors) -> bool:
+def prove_linear(
+    kernel: LinearKernel, problem: LinearProblem, weight: Weight, tensors: Tensors, outputs: int = SAMPLED_OUTPUTS
+) -> bool:
     """Raise unless the kernel is right. Return False if the weight is too trivial to tell."""
     run, device = kernel.bind(problem), weight.codes.device
-    rows = _sample(problem.outputs, problem.outputs if weight.output_rotation is not None else SAMPLED_OUTPUTS)
+    rows = _sample(problem.outputs, problem.outputs if weight.output_rotation is not None else outputs)
     sampled = weight.rows(rows.to(device)).to(torch.device("cpu"))
     probe = _inputs(sampled, 4 * SAMPLED_TOKENS, problem.dtype)
     typical = sampled.linear(probe, True)
@@ -44,11 +46,7 @@ def prove_moe(kernel: MoEKernel, problem: MoEProblem, expert: Expert) -> bool:
     problem, device = replace(problem, experts=2), expert.up.codes.device
     reverse = torch.arange(problem.hidden - 1, -1, -1, device=device)
     pair = [expert, replace(expert, down=expert.down.rows(reverse))]
-    packed = [kernel.pack(problem, member) for member in pair]
-    stacks = {name: tensor.new_empty(2, *tensor.shape) for name, tensor in packed[0].items()}
-    for name, stack in stacks.items():
-        stack[0], stack[1] = packed[0][name], packed[1][name]
-    tensors, run = kernel.finish(problem, stacks), kernel.bind(problem)
+    tensors, run = stack_experts(kernel, problem, pair), kernel.bind(problem)
     host = [member.map(lambda weight: weight.to(torch.device("cpu"))) for member in pair]
     quantizes = any(scheme.activation for scheme in problem.scheme.projections.values())
 
@@ -65,6 +63,16 @@ def prove_moe(kernel: MoEKernel, problem: MoEProblem, expert: Expert) -> bool:
             rounding = Rounding.NONE if as_float else kernel.rounding(problem)
             _compare(got, native, floating, rounding, tokens, chained=True)
     return telling
+
+
+def stack_experts(kernel: MoEKernel, problem: MoEProblem, experts: Sequence[Expert]) -> Tensors:
+    """A few experts, packed and finished as a layer's would be."""
+    packed = [kernel.pack(problem, expert) for expert in experts]
+    stacks = {name: tensor.new_empty(len(packed), *tensor.shape) for name, tensor in packed[0].items()}
+    for index, tensors in enumerate(packed):
+        for name, tensor in tensors.items():
+            stacks[name][index] = tensor
+    return kernel.finish(problem, stacks)
 
 
 def _routed(kernel: MoEKernel, problem: MoEProblem, up: Weight) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:

@@ -23,6 +23,10 @@ _PACKAGES = ("triton", "vllm", "sglang-kernel", "sgl-kernel", "tensorrt_llm")
 class CudaBackend(Backend):
     name, architectures = "cuda", ("sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120", "sm121")
 
+    def __init__(self, arch: str, device: torch.device | None = None) -> None:
+        super().__init__(arch, device)
+        table(self.target)  # a damaged one is an error, and no reason to fall back
+
     @classmethod
     def architecture_of(cls, device: torch.device) -> str:
         major, minor = torch.cuda.get_device_capability(device)

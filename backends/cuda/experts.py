@@ -1,5 +1,7 @@
 """Mixtures of experts on Triton: routed on the device, with the gating fused into the first GEMM."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from mixedq.backends.cuda import layout
 from mixedq.backends.cuda.forms import Form, form_of
 from mixedq.backends.cuda.linear import TritonLinear, family, fitted, launches, on_device_of
 from mixedq.backends.cuda.table import Tile, table, tile_for
-from mixedq.backends.kernel import MoEKernel, MoEProblem, MoERunner, Tensors
+from mixedq.backends.kernel import LinearProblem, MoEKernel, MoEProblem, MoERunner, Tensors
 from mixedq.schemes import Expert
 
 _GATINGS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
@@ -22,7 +24,7 @@ class TritonExperts(MoEKernel):
         return next(filter(None, map(TritonLinear().declines, problem.projections.values())), None)
 
     def regimes(self, problem: MoEProblem) -> tuple[int, ...]:
-        tiles = (tile for as_float in (False, True) for tile in _tiles(problem, _forms(problem, as_float)))
+        tiles = (tile for as_float in (False, True) for tile in table(problem.target)[self.family(problem, as_float)])
         return tuple(sorted({2, *(tile.tokens for tile in tiles)}))  # one token is not sorted, and two are
 
     def pack(self, problem: MoEProblem, expert: Expert) -> Tensors:
@@ -46,53 +48,48 @@ class TritonExperts(MoEKernel):
         weights = {role: layout.unpack(part, form_of(part), own[role]) for role, part in problem.projections.items()}
         return Expert(weights.get("gate"), weights["up"], weights["down"])
 
+    def family(self, problem: MoEProblem, as_float: bool = False) -> str:
+        """Projections of different families take settings that suit any."""
+        names = {family(part, _form(part, as_float)) for part in problem.projections.values()}
+        return f"experts {names.pop() if len(names) == 1 else 'float32' if 'float32' in names else 'general'}"
+
     def bind(self, problem: MoEProblem) -> MoERunner:
-        forms = _forms(problem, False), _forms(problem, True)
-        tiles = [_tiles(problem, each) for each in forms]
+        tiles = [table(problem.target)[self.family(problem, as_float)] for as_float in (False, True)]
 
         def runner(x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, as_float: bool) -> Tensor:
             if not ids.numel():
                 return torch.zeros_like(x)
-            with on_device_of(x):
-                tile = tile_for(tiles[as_float], ids.numel() / problem.experts)
-                return _mix(problem, forms[as_float], tile, x, ids, weights, tensors, as_float)
+            tile = tile_for(tiles[as_float], ids.numel() / problem.experts)
+            return self.mix(problem, tile, x, ids, weights, tensors, as_float)
 
         return runner
 
+    def mix(
+        self, problem: MoEProblem, tile: Tile, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, as_float: bool
+    ) -> Tensor:
+        run, target, parts = launches(), problem.target, problem.projections
 
-def _mix(
-    problem: MoEProblem, forms: dict[str, Form], tile: Tile, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors,
-    as_float: bool,
-) -> Tensor:  # fmt: skip
-    run, target, parts = launches(), problem.target, problem.projections
-    routing = run.route(target, ids, problem.experts, tile)
+        def side(role: str, values: Tensor, inputs: object = None) -> tuple:
+            own, form = _of(role, tensors), _form(parts[role], as_float)
+            inputs = inputs or run.quantize(parts[role], values, own, form.dot, as_float, routing)
+            return inputs, run.Weights.of(own, own.get("bias"), x.dtype), form
 
-    def side(role: str, values: Tensor, inputs: object = None) -> tuple:
-        own = _of(role, tensors)
-        inputs = inputs or run.quantize(parts[role], values, own, forms[role].dot, as_float, routing)
-        return inputs, run.Weights.of(own, own.get("bias"), x.dtype), forms[role]
-
-    up, gate = side("up", x), (None, None, None)
-    if "gate" in parts:
-        shared = _alike(problem) and not any(f"gate_{name}" in tensors for name in layout.INPUT_SIDE)
-        gate = side("gate", x, up[0] if shared else None)
-    inner, outer = (x.new_empty(ids.numel(), 1, size) for size in (problem.width, problem.hidden))
-    run.gemm(target, fitted(tile, problem.hidden), inner, up, gate, problem.gating, routing)
-    run.gemm(target, fitted(tile, problem.width), outer, side("down", inner[:, 0]), routing=routing, mixing=weights)
-    return run.total(target, outer.view(*ids.shape, -1), x.dtype, routing)
-
-
-def _forms(problem: MoEProblem, as_float: bool) -> dict[str, Form]:
-    return {
-        role: form_of(part).on_floats() if as_float else form_of(part) for role, part in problem.projections.items()
-    }
+        with on_device_of(x):
+            routing = run.route(target, ids, problem.experts, tile)
+            up, gate = side("up", x), (None, None, None)
+            if "gate" in parts:
+                shared = _alike(problem) and not any(f"gate_{name}" in tensors for name in layout.INPUT_SIDE)
+                gate = side("gate", x, up[0] if shared else None)
+            inner, outer = (x.new_empty(ids.numel(), 1, size) for size in (problem.width, problem.hidden))
+            run.gemm(target, fitted(tile, problem.hidden), inner, up, gate, problem.gating, routing)
+            down = side("down", inner[:, 0])
+            run.gemm(target, fitted(tile, problem.width), outer, down, routing=routing, mixing=weights)
+            return run.total(target, outer.view(*ids.shape, -1), x.dtype, routing)
 
 
-def _tiles(problem: MoEProblem, forms: dict[str, Form]) -> list[Tile]:
-    """Projections of different families take settings that suit any."""
-    families = {family(problem.projections[role], form) for role, form in forms.items()}
-    name = families.pop() if len(families) == 1 else "float32" if "float32" in families else "general"
-    return table(problem.target)[f"experts {name}"]
+@cache
+def _form(problem: LinearProblem, as_float: bool) -> Form:
+    return form_of(problem).on_floats() if as_float else form_of(problem)
 
 
 def _alike(problem: MoEProblem) -> bool:

@@ -43,7 +43,7 @@ class Form:
         """Forms of one family share their launch settings."""
         if self.dot != "wide":
             return "blocks" if self.group and not self.reround else f"w{self.bits}a8"
-        return f"w{self.bits}a16" if self.in_pairs else "general"
+        return f"w{self.bits}a16" if self.in_pairs or self.bits == 16 else "general"
 
     def on_floats(self) -> "Form":
         """The same weight, for activations that are not quantized."""

@@ -88,6 +88,9 @@ class TritonLinear(LinearKernel):
     def unpack(self, problem: LinearProblem, tensors: Tensors) -> Weight:
         return layout.unpack(problem, self.form(problem), tensors)
 
+    def family(self, problem: LinearProblem) -> str:
+        return family(problem, self.form(problem))
+
     def tiles(self, problem: LinearProblem, form: Form) -> list[Tile]:
         return [fitted(tile, problem.inputs) for tile in table(problem.target)[family(problem, form)]]
 

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from mixedq.backends.cuda.forms import capability
+from mixedq.backends.cuda.forms import PANEL, capability
 from mixedq.backends.kernel import Target
 from mixedq.backends.memo import cache_folder
 from mixedq.errors import MixedQError
@@ -38,7 +38,7 @@ def tuned_file(target: Target) -> Path:
 
 @cache
 def table(target: Target) -> Table:
-    """The shipped table, with the families that `mixedq bench --tune` has rewritten."""
+    """The shipped table, or what `mixedq bench --tune` has made of it."""
     tuned = tuned_file(target)
     return read(shipped_file(target)) | (read(tuned) if tuned.exists() else {})
 
@@ -46,12 +46,26 @@ def table(target: Target) -> Table:
 def read(file: Path) -> Table:
     try:
         rows = {family: [Tile(**row) for row in rows] for family, rows in json.loads(file.read_bytes()).items()}
-        for tiles in rows.values():
+        for family, tiles in rows.items():
             if [tile.tokens for tile in tiles] != sorted({1, *(tile.tokens for tile in tiles)}):
-                raise ValueError("each family's tokens must rise from 1")
+                raise ValueError(f"the tokens of {family} must rise from 1")
+            if reason := next(filter(None, (fault(family, tile) for tile in tiles)), None):
+                raise ValueError(f"in {family}, {reason}")
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise MixedQError(f"{file} is not a launch table ({error}). Delete it to use the shipped one.") from error
     return rows
+
+
+def fault(family: str, tile: Tile) -> str | None:
+    """Why the kernels cannot take a row, as far as that shows without compiling."""
+    if any(size not in (16, 32, 64, 128, 256, 512) for size in (tile.n, tile.m, tile.k)):
+        return "n, m and k must be powers of two from 16 to 512"
+    if tile.warps not in (1, 2, 4, 8, 16) or tile.stages not in range(1, 9):
+        return "warps must be a power of two up to 16, and stages from 1 to 8"
+    least = 64 if "w8" in family or family.endswith("w16a16") else PANEL
+    if tile.k < least or (family.endswith("blocks") and tile.k != PANEL):
+        return "k must cover 64 bytes of codes, and equal a block"
+    return None
 
 
 def write(file: Path, rows: Table) -> None:

@@ -1,0 +1,53 @@
+"""`mixedq selftest`."""
+
+import json
+from collections import Counter
+
+from typer import Exit
+
+from mixedq.cli.machine import Schemes, Seconds, attempts, machine, parse_schemes
+from mixedq.cli.options import Device, Dtype, Json
+
+
+def command(
+    scheme: Schemes = None, device: Device = None, dtype: Dtype = None, seconds: Seconds = 270, as_json: Json = False
+) -> None:
+    """Check every scheme and kernel of this machine against the reference, in a device graph too."""
+    from mixedq.backends.diagnostics.checks import checks, every_scheme
+
+    backend, float_type, about = machine(device, dtype)
+    planned = list(checks(backend, parse_schemes(scheme).values() if scheme else every_scheme(), float_type))
+    rows = [
+        {"scheme": check.scheme.name, "detail": check.scheme.detail, "layer": check.layer, "kernel": check.kernel}
+        | {"graph": check.in_graph, "status": outcome.status, "problem": outcome.problem}
+        for check, outcome in zip(planned, attempts("Checking", [c.run for c in planned], seconds), strict=True)
+    ]
+    counts = Counter(row["status"] for row in rows)
+    print(json.dumps(about | {"checks": rows}, indent=1) if as_json else _text(about, rows, counts))
+    raise Exit(counts["done"] < len(rows))
+
+
+def _text(about: dict[str, str], rows: list[dict], counts: Counter) -> str:
+    results: dict[str, dict[str, list[str]]] = {}
+    for row in rows:
+        mark = {"done": "", "failed": " FAILED", "skipped": " (not reached)"}[row["status"]]
+        layers = results.setdefault(f"{row['scheme']}: {row['detail']}", {})
+        layers.setdefault(row["layer"], []).append(row["kernel"] + mark)
+    width = max(map(len, results))
+    lines = [", ".join(about.values())]
+    for name, layers in results.items():
+        lines.append(f"{name:{width}}  " + "; ".join(f"{layer}: {', '.join(own)}" for layer, own in layers.items()))
+    for row in rows:
+        if row["problem"]:
+            lines.append(f"{row['kernel']} on {row['scheme']} ({row['layer']}): {row['problem']}")
+    graphs = sum(row["graph"] for row in rows if row["status"] == "done")
+    lines.append(f"{counts['done']} of {len(rows)} checks passed, {graphs} of them also in a device graph.")
+    if counts["failed"]:
+        lines.append(
+            "A model never runs on a kernel that fails its own check. MIXEDQ_DISABLE_KERNELS skips one by name."
+        )
+    if counts["skipped"]:
+        lines.append(
+            f"Time ran out before {counts['skipped']}. Run it again with its kernels compiled, or raise --seconds."
+        )
+    return "\n".join(lines)
