@@ -1,14 +1,18 @@
 """Finding a PyTorch model's layers, and quantizing them in place."""
 
 import os
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from itertools import product
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from mixedq.config import HEAD
 from mixedq.engines.components import ComponentRecipe, check_components, covers
+from mixedq.engines.decoding import speed_up_decoding
+from mixedq.engines.sealing import seal
 from mixedq.errors import MixedQError
 from mixedq.formats.stored import is_finite
 from mixedq.layers import ParallelLinear, QuantizedEmbedding, QuantizedExperts, QuantizedLinear
@@ -44,6 +48,7 @@ def quantize(module: Model, recipe: str | os.PathLike[str], *, skip: Container[s
         for model, own in scoped.items():
             quantize_embeddings(model, own)
             seal(model)
+            speed_up_decoding(model)
     return module
 
 
@@ -59,7 +64,10 @@ def _models(target: Any, recipe: Recipe) -> dict[str, nn.Module]:
 
 def _matchable(model: nn.Module) -> Iterator[str]:
     yield from (name for name, _ in find_embeddings(model))
-    yield from (part for name, _, layout in find_layers(model) for part in _recipe_names(name, layout))
+    for name, _, layout in find_layers(model):
+        yield from _recipe_names(name, layout)
+        if isinstance(layout, LinearLayout) and layout.is_head:
+            yield HEAD
 
 
 def _jobs(
@@ -68,6 +76,8 @@ def _jobs(
     for name, layer, layout in find_layers(model):
         is_head = isinstance(layout, LinearLayout) and layout.is_head
         schemes = [recipe.scheme_for(part, is_head) for part in _recipe_names(name, layout)]
+        if is_head:  # whatever the model calls it
+            schemes = [schemes[0] or recipe.scheme_for(HEAD)]
         is_float = not isinstance(layer, QuantizedLinear | QuantizedExperts)
         if name not in skip and any(scheme and not (scheme.is_float and is_float) for scheme in schemes):
             require_values(name, layer)
@@ -83,7 +93,10 @@ def find_layers(model: nn.Module) -> Iterator[tuple[str, Any, Layout]]:
     for name, layer in model.named_modules():
         if type(layer) is nn.modules.linear.NonDynamicallyQuantizableLinear:
             continue  # nn.MultiheadAttention reads its weight and never calls it
-        if type(layer).forward in (nn.Linear.forward, QuantizedLinear.forward):
+        if (
+            type(layer).forward in (nn.Linear.forward, QuantizedLinear.forward)
+            or type(layer).__name__ == "FalconLinear"
+        ):
             bias = layer.bias is not None
             yield (name, layer, LinearLayout(layer.out_features, layer.in_features, bias, is_head=layer is head))
         elif type(layer).__module__ == "transformers.pytorch_utils" and type(layer).__name__ == "Conv1D":
@@ -93,33 +106,35 @@ def find_layers(model: nn.Module) -> Iterator[tuple[str, Any, Layout]]:
 
 
 def find_embeddings(model: nn.Module) -> Iterator[tuple[str, nn.Embedding]]:
+    """Plain tables, and those of Transformers that only multiply their rows by `embed_scale`."""
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Embedding) and type(layer).forward is nn.Embedding.forward and not layer.max_norm:
-            yield name, layer
+        if isinstance(layer, nn.Embedding) and not layer.max_norm and len(list(layer.parameters())) == 1:
+            is_scaled = type(layer).__name__.endswith("ScaledWordEmbedding") and hasattr(layer, "embed_scale")
+            if is_scaled or type(layer).forward is nn.Embedding.forward:
+                yield name, layer
 
 
-def quantize_embeddings(model: nn.Module, recipe: Recipe) -> None:
-    for name, table in list(find_embeddings(model)):
-        if (scheme := recipe.scheme_for(name, only_if_named=True)) and not scheme.is_float:
-            require_values(name, table)
-            become(table, QuantizedEmbedding(quantize_weight(table.weight.data, scheme), table.weight.dtype))
+def quantize_embeddings(model: nn.Module, recipe: Recipe) -> list[str]:
+    """Quantize the tables that the recipe names, for all the layers that share them. Return those layers."""
+    users, done = defaultdict(list), []
+    for name, table in find_embeddings(model):
+        users[table.weight].append((name, table))
+    for matrix, tables in users.items():
+        schemes = (recipe.scheme_for(name, only_if_named=True) for name, _ in tables)
+        if (scheme := next(filter(None, schemes), None)) and not scheme.is_float:
+            require_values(*tables[0])
+            first = QuantizedEmbedding(quantize_weight(matrix.data, scheme), matrix.dtype)
+            for name, table in tables:
+                become(table, first.sharing(getattr(table, "embed_scale", None)))
+                done.append(name)
+    return done
 
 
 def become(layer: nn.Module, replacement: nn.Module) -> None:
     """Turn a layer into its replacement, so that its hooks and every reference to it stay valid."""
-    kept = {name: value for name, value in vars(layer).items() if name.startswith("_forward_")}
-    layer.__class__, layer.__dict__ = (type(replacement), {**vars(replacement), **kept, "training": layer.training})
-
-
-def seal(model: nn.Module) -> None:
-    """`save_pretrained` would write tensors that nothing can load."""
-    for module in model.modules():
-        if hasattr(module, "save_pretrained"):
-            module.save_pretrained = _refuse_to_save  # type: ignore[assignment]
-
-
-def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
-    raise MixedQError("A model that mixedq quantized cannot be saved this way. Load it again with the same recipe.")
+    marks = {name: value for name, value in vars(layer).items() if not callable(value) and name != "_hf_hook"}
+    kept = {name: value for name, value in marks.items() if name.startswith("_forward_") or name == "training"}
+    layer.__class__, layer.__dict__ = type(replacement), {**marks, **vars(replacement), **kept}
 
 
 def _recipe_names(name: str, layout: Layout) -> list[str]:

@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from mixedq.backends import best_device
 from mixedq.config import MixedQConfig
-from mixedq.engines.modules import become, find_layers, float_weight, quantize, require_values, seal
-from mixedq.engines.plans import Parallelism, Plan, choose_styles, matching, with_blocks
+from mixedq.engines.modules import become, find_layers, float_weight, quantize, require_values
+from mixedq.engines.plans import Parallelism, Plan, choose_styles, matching, parallel_linear, with_blocks
+from mixedq.engines.sealing import seal
 from mixedq.engines.streaming import Model, fill
 from mixedq.errors import MixedQError
 from mixedq.layers import ParallelLinear, QuantizedLinear
@@ -58,18 +59,20 @@ def parallelize(
 
         replace_linears(module, {name: styles.get(name) for name in kept}, prefix)
         return module
-    for name in styles:
-        require_values(name, layer := module.get_submodule(name))
+    splits = {}
+    for name, style in styles.items() if ranks > 1 else ():
+        layer: Any = module.get_submodule(name)
+        require_values(name, layer)
         if isinstance(layer, ParallelLinear):
             raise MixedQError(f"Layer {name} is already split over ranks.")
+        splits[name] = parallel_linear(
+            name, kept[name], style, layer.weight.dtype, device or layer.weight.device, group
+        )
     if recipe is not None:
         quantize(module, recipe, skip=skipped.keys())
-    for name, style in styles.items() if ranks > 1 else ():
-        layer, layout = module.get_submodule(name), layouts[name]
-        weight: Any = layer.weight
-        split = ParallelLinear(layout.inputs, layout.outputs, style, weight.dtype, device or weight.device, group)
-        split.load(pick_rows(_weights(layer, layout), split.rows))
-        become(layer, split)
+    for name, split in splits.items():
+        split.load(pick_rows(_weights(module.get_submodule(name), kept[name]), split.rows))
+        become(module.get_submodule(name), split)
     seal(module)
     return module.to(device) if device else module
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from mixedq.errors import MixedQError
-from mixedq.layers.parallel import ColumnParallel, RowParallel, Style
+from mixedq.layers.parallel import ColumnParallel, ParallelLinear, RowParallel, Style
 from mixedq.layouts import LinearLayout
 from mixedq.names import FUSED, Patterns
 
@@ -74,6 +74,13 @@ def with_blocks(name: str, style: Style, shards: list[int]) -> Style:
     raise MixedQError(
         f"Layer {name} is fused. Give the proportions of its parts, as in ColumnParallel(blocks=(4, 1, 1))."
     )
+
+
+def parallel_linear(name: str, layout: LinearLayout, style: Style, *arguments: Any) -> ParallelLinear:
+    try:
+        return ParallelLinear(layout.inputs, layout.outputs, style, *arguments)
+    except MixedQError as error:
+        raise MixedQError(f"Layer {name}: {error} Change its style, or skip it.") from None
 
 
 def _own_styles(model: Any, layers: Mapping[str, LinearLayout], ranks: int) -> dict[str, Style]:

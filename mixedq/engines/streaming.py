@@ -13,17 +13,18 @@ from torch import Tensor, nn
 
 from mixedq.backends import backend_for, best_device
 from mixedq.config import MixedQConfig
-from mixedq.engines.modules import become, find_layers, quantize_embeddings, seal
-from mixedq.engines.plans import Parallelism, choose_styles, matching, with_blocks
+from mixedq.engines.decoding import speed_up_decoding
+from mixedq.engines.modules import become, find_layers, quantize_embeddings
+from mixedq.engines.plans import Parallelism, choose_styles, matching, parallel_linear, with_blocks
 from mixedq.engines.schedule import honour_policy
+from mixedq.engines.sealing import seal
 from mixedq.engines.slices import Slice, find_slices
 from mixedq.errors import CheckpointError, MixedQError
 from mixedq.formats.checkpoint import Checkpoint
-from mixedq.layers import ParallelLinear, QuantizedExperts, Split
+from mixedq.layers import QuantizedExperts, Split
 from mixedq.layers.parallel import reduced
 from mixedq.layouts import LinearLayout
 from mixedq.loader import Loader
-from mixedq.names import stays_float
 from mixedq.reports import remember
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -148,13 +149,13 @@ class Stream:
             become(layer := model.get_submodule(name), module)
             if self.parallelism and isinstance(layer, QuantizedExperts):
                 layer.register_forward_hook(partial(_sum_ranks, self.parallelism.group))
-        if self.config.recipe:
-            quantize_embeddings(model, self.config.recipe)
-        remember(model, [*self.loader.notes, *self._unmet(model)])
-        if self.modules:
-            seal(model)
+        model.to(self.loader.device)
+        tables = quantize_embeddings(model, self.config.recipe) if self.config.recipe else []
+        remember(model, [*self.loader.notes, *self._unmet(tables)])
+        seal(model)
+        speed_up_decoding(model)
         honour_policy(model, self.checkpoint)
-        return model.to(self.loader.device).requires_grad_(False).eval()
+        return model.requires_grad_(False).eval()
 
     def _parallel(self, name: str, layout: LinearLayout, style: Any) -> nn.Module | None:
         assert self.parallelism is not None
@@ -162,7 +163,7 @@ class Stream:
             shards = filter(None, self.config.names.shards(name, layout.fused).values())
             style = with_blocks(name, style, [self.checkpoint.stored(shard).shape[0] for shard in shards])
         dtype, device, group = self.loader.dtype, self.loader.device, self.parallelism.group
-        layer = ParallelLinear(layout.inputs, layout.outputs, style, dtype, device, group)
+        layer = parallel_linear(name, layout, style, dtype, device, group)
         self.loader.linear(name, replace(layout, rows=layer.rows, split=layer.split), layer)
         self.slices |= find_slices(self.config, name, layout, layer)
         return layer
@@ -180,16 +181,17 @@ class Stream:
             if progress:
                 progress(done, total)
 
-    def _unmet(self, model: nn.Module) -> Iterator[str]:
+    def _unmet(self, tables: list[str]) -> Iterator[str]:
         """What the checkpoint or the recipe asks for and the model cannot do."""
         if self.loader.cache_scales:
             yield "the checkpoint has KV-cache scales, but the cache stays float"
-        for layer in self.checkpoint.layers.keys() - self._skipped if self.config.recipe else ():
+        settled = {*self._skipped, *map(self.config.names.find, tables)}
+        for layer in sorted(self.checkpoint.layers.keys() - settled) if self.config.recipe else ():
             scheme = self.config.wanted(layer)
             left = (
                 scheme and not scheme.is_float and self.checkpoint.is_matrix(layer) and not self.loader.claimed(layer)
             )
-            if left and not (stays_float(layer) and "embed" in layer):
+            if left:
                 yield f"{layer} stays float: the model does not run it as a linear layer"
 
 

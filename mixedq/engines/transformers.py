@@ -87,9 +87,10 @@ def _model_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, 
         named = getattr(transformers, name, None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return named, config
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise CheckpointError(f"{folder.name('config.json')} names no Transformers class. Set its `architectures`.")
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
+    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        if type(config) in classes:
+            return classes[type(config)], config
+    raise CheckpointError(f"{folder.name('config.json')} names no Transformers class. Set its `architectures`.")
 
 
 def _without(value: Any, key: str) -> Any:
@@ -123,8 +124,8 @@ def _with_floats(
         model, found = type(skeleton).from_pretrained(
             None, state_dict=floats, **options | {"output_loading_info": True, "ignore_mismatched_sizes": True}
         )
-    saved_as = checkpoint.config.get("architectures") or [type(model).__name__]
-    is_part = type(model).__name__ not in saved_as  # such as a base model without its head
+    saved_as = [name for name in checkpoint.config.get("architectures") or () if name in dir(transformers)]
+    is_part = saved_as and type(model).__name__ not in saved_as  # such as a base model without its head
     misfit(checkpoint, found["missing_keys"], () if is_part else found["unexpected_keys"], found["mismatched_keys"])
     for name, bias in norm_biases.items():
         add_norm_bias(model.get_submodule(name), bias)

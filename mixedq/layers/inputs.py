@@ -14,14 +14,15 @@ class Calibration:
 
     def __init__(self, shards: list[Weight]) -> None:
         self.rule, self.dtype, self.scale, self.zero = None, None, 1.0, 0.0
+        self.transforms = any(str(shard.scheme.transform) for shard in shards)
         found = {self._of(shard) for shard in shards}
-        if len(found) == 1 and (only := found.pop()):
+        if len(found) == 1 and not self.transforms and (only := found.pop()):
             self.rule, self.dtype, self.scale, self.zero = only
 
     @staticmethod
     def _of(shard: Weight) -> tuple[Rule, torch.dtype, float, float] | None:
-        spec, transform = shard.scheme.activation, shard.scheme.transform
-        if spec is None or shard.input_scale is None or shard.input_scale.is_meta or str(transform):
+        spec = shard.scheme.activation
+        if spec is None or shard.input_scale is None or shard.input_scale.is_meta:
             return None
         return spec.rule, spec.number.dtype, float(shard.input_scale), float(shard.input_zero or 0)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from mixedq.layers.inputs import Calibration, Input
 from mixedq.layers.module import QuantizedModule
 from mixedq.layers.split import Margins, Split, split_linear
 from mixedq.layers.view import FloatView
-from mixedq.schemes import Weight
+from mixedq.schemes import Rule, Weight
 
 
 class QuantizedLinear(QuantizedModule):
@@ -61,8 +62,18 @@ class QuantizedLinear(QuantizedModule):
 
     def forward(self, input: Input) -> Tensor:
         if isinstance(input, tuple) or input.dtype.itemsize == 1:
-            return self.project(self.calibration.expand(input)).to(self.dtype)
+            return self.project_codes(input)
         return self.project(input)
+
+    def project_codes(self, input: Input) -> Tensor:
+        """Codes go straight to a kernel that takes them as they are, and else are expanded."""
+        codes, scales = input if isinstance(input, tuple) else (input, None)
+        plain = len(self._modules) == 1 and self.margins is None and not self.calibration.transforms
+        if plain and (scales is None) == (self.calibration.rule is Rule.STATIC) and not self.uses_float_activations():
+            part: Any = self._modules["part0"]
+            if part.accepts(codes, scales):
+                return part.multiply_codes(codes, scales, None if self.split.rank else self.bias, self.dtype)
+        return self.project(self.calibration.expand(input)).to(self.dtype)
 
     def project(self, x: Tensor) -> Tensor:
         return self.multiply(x, None if self.split.rank else self._buffers["bias"], self.uses_float_activations())
@@ -80,6 +91,8 @@ class QuantizedLinear(QuantizedModule):
     @property
     def weight(self) -> Tensor:
         """A read-only float weight that gives the layer's result on float activations."""
+        if torch.compiler.is_compiling():  # a graph drops this where the model reads only the type or the shape
+            return self.multiply(torch.eye(self.in_features, dtype=self.dtype, device=self.device), None, True).T
 
         def compute() -> Tensor:
             matrix = torch.cat([weight.to_float()[0] for weight in self.unpack().values()])
@@ -107,13 +120,20 @@ class QuantizedLinear(QuantizedModule):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
     def _side_by_side(self, x: Tensor, bias: Tensor | None, float_activations: bool) -> Tensor:
-        parts = self._modules
+        parts: Any = self._modules
         if len(parts) == 1:
-            return parts["part0"].forward(x, bias, float_activations)  # type: ignore[union-attr]
+            return parts["part0"].forward(x, bias, float_activations)
         outputs, start = [x[..., :0]], 0
-        for part in self.parts:
+        keys, codes = [part.input_key for part in parts.values()], {}
+        for part in parts.values():
             stop = start + part.problem.outputs
-            outputs.append(part.forward(x, None if bias is None else bias[start:stop], float_activations))
+            own = None if bias is None else bias[start:stop]
+            if part.input_key and keys.count(part.input_key) > 1 and not float_activations:
+                if part.input_key not in codes:  # parts that could not be stacked may still round alike
+                    codes[part.input_key] = part.quantize(x)
+                outputs.append(part.multiply_codes(*codes[part.input_key], own, x.dtype))
+            else:
+                outputs.append(part.forward(x, own, float_activations))
             start = stop
         return torch.cat(outputs, -1)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mixedq.errors import MixedQError
+from mixedq.layers.inputs import Input
 from mixedq.layers.linear import QuantizedLinear
 from mixedq.layers.split import Split
 from mixedq.schemes import LinearScheme, Weight
@@ -111,6 +112,9 @@ class ParallelLinear(QuantizedLinear):
                 share = self.split.share(self.shares.size)
                 self.window = share.start, share.stop
         super().load(shards)
+
+    def project_codes(self, input: Input) -> Tensor:
+        return self.project(self.calibration.expand(input)).to(self.dtype)
 
     def project(self, x: Tensor) -> Tensor:
         style, shares = self.style, self.shares

@@ -14,7 +14,6 @@ class FloatView(Tensor):
     """Has the float weight's shape, type and device for free, and is dequantized when computed with."""
 
     compute: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(
@@ -26,6 +25,12 @@ class FloatView(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FloatView({list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Having this keeps torch's own Transformer layers off the fused path that never calls their linears."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -1,0 +1,76 @@
+"""vLLM-Omni's config class and linear methods."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+
+from mixedq.engines.schedule import StepSchedule
+from mixedq.engines.vllm.config import VllmConfig
+from mixedq.errors import MixedQError
+from mixedq.recipe import Recipe
+
+
+class OmniConfig(VllmConfig):
+    """A layer's prefix does not say which component it is in, so layers are claimed only when their weights come."""
+
+    def __init__(
+        self,
+        recipe: str | None = None,
+        step_schedule: Mapping[str, int] | None = None,
+        float_parts: Sequence[str] | None = None,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            raise MixedQError(f"mixedq has no setting {min(unknown)!r}. Use recipe, step_schedule or float_parts.")
+        super().__init__()
+        recipe = recipe or os.environ.get("MIXEDQ_RECIPE")
+        self.recipe = Recipe(recipe) if recipe else None
+        self.schedule = None if step_schedule is None else StepSchedule.from_dict(step_schedule)
+        self.float_parts = float_parts
+        _install()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _install()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "OmniConfig":
+        return cls(**{key: value for key, value in config.items() if key not in ("method", "quant_method")})
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+        """Each component's checkpoint is opened as it is loaded."""
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        return Offered() if isinstance(layer, LinearBase) else None
+
+
+class Offered(UnquantizedLinearMethod):
+    """A layer that the model allows to be quantized. Its float weight waits, unwritten, in host memory."""
+
+    def create_weights(self, layer: Any, *arguments: Any, **options: Any) -> None:
+        with torch.device("cpu"):
+            super().create_weights(layer, *arguments, **options)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        raise MixedQError("This way of loading bypasses mixedq's loader. Use vLLM-Omni's default load format.")
+
+
+class Claimed(LinearMethodBase):
+    def create_weights(self, *arguments: Any, **options: Any) -> None:
+        raise AssertionError("layers are claimed after they are built")
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        module = layer.mixedq
+        if layer.bias is None and not module.split.rank:
+            bias = module.bias  # one that the architecture lacks
+        return module.multiply(x, bias, module.uses_float_activations())
+
+
+def _install() -> None:
+    from mixedq.engines.omni.loading import install
+
+    install()
