@@ -7,11 +7,11 @@ from operator import add
 import torch
 
 from mixedq.backends.cpu import floats
-from mixedq.backends.cpu.records import Record
 from mixedq.backends.cpu.design import NOTE_BYTES, Design, Dot
 from mixedq.backends.cpu.emit import F32, I8, I16, I32, Code, Value, Variable, join
 from mixedq.backends.cpu.layout import LINE, span_of
 from mixedq.backends.cpu.plan import Fields, table_row
+from mixedq.backends.cpu.records import Record
 
 BATCH = 576  # the tokens whose float32 sums a thread holds
 _PREFETCH_DISTANCE = 4096
