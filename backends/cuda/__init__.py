@@ -14,7 +14,7 @@ from mixedq.backends.cuda.experts import TritonExperts
 from mixedq.backends.cuda.libraries import BlockScaledMM, CutlassInt8, ScaledMM, SGLangInt8
 from mixedq.backends.cuda.linear import TritonLinear
 from mixedq.backends.cuda.marlin import Marlin
-from mixedq.backends.cuda.table import table
+from mixedq.backends.cuda.table import launch_table
 from mixedq.backends.kernel import LinearKernel, MoEKernel
 
 _PACKAGES = ("triton", "vllm", "sglang-kernel", "sgl-kernel", "tensorrt_llm")
@@ -25,7 +25,7 @@ class CudaBackend(Backend):
 
     def __init__(self, arch: str, device: torch.device | None = None) -> None:
         super().__init__(arch, device)
-        table(self.target)  # a damaged one is an error, and no reason to fall back
+        launch_table(self.target)  # a damaged one is an error, and no reason to fall back
 
     @classmethod
     def architecture_of(cls, device: torch.device) -> str:
@@ -40,7 +40,7 @@ class CudaBackend(Backend):
         return (TritonExperts(),)
 
     def fingerprint(self) -> str:
-        return f"{torch.cuda.get_device_name(self.device)} {_software()} {table(self.target)}"
+        return f"{torch.cuda.get_device_name(self.device)} {_software()} {launch_table(self.target)}"
 
     def tune(self, seconds: float, progress: Callable[[int, int], None]) -> Path:
         from mixedq.backends.cuda.tuning import tune

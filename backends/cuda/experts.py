@@ -8,7 +8,7 @@ from torch import Tensor
 from mixedq.backends.cuda import layout
 from mixedq.backends.cuda.forms import Form, form_of
 from mixedq.backends.cuda.linear import TritonLinear, family, fitted, launches, on_device_of
-from mixedq.backends.cuda.table import Tile, table, tile_for
+from mixedq.backends.cuda.table import Tile, launch_table, tile_for
 from mixedq.backends.kernel import LinearProblem, MoEKernel, MoEProblem, MoERunner, Tensors
 from mixedq.schemes import Expert
 
@@ -24,7 +24,9 @@ class TritonExperts(MoEKernel):
         return next(filter(None, map(TritonLinear().declines, problem.projections.values())), None)
 
     def regimes(self, problem: MoEProblem) -> tuple[int, ...]:
-        tiles = (tile for as_float in (False, True) for tile in table(problem.target)[self.family(problem, as_float)])
+        tiles = (
+            tile for as_float in (False, True) for tile in launch_table(problem.target)[self.family(problem, as_float)]
+        )
         return tuple(sorted({2, *(tile.tokens for tile in tiles)}))  # one token is not sorted, and two are
 
     def pack(self, problem: MoEProblem, expert: Expert) -> Tensors:
@@ -54,7 +56,7 @@ class TritonExperts(MoEKernel):
         return f"experts {names.pop() if len(names) == 1 else 'float32' if 'float32' in names else 'general'}"
 
     def bind(self, problem: MoEProblem) -> MoERunner:
-        tiles = [table(problem.target)[self.family(problem, as_float)] for as_float in (False, True)]
+        tiles = [launch_table(problem.target)[self.family(problem, as_float)] for as_float in (False, True)]
 
         def runner(x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, as_float: bool) -> Tensor:
             if not ids.numel():

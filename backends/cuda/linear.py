@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from mixedq.backends.cuda import layout
 from mixedq.backends.cuda.forms import PANEL, Form, form_of, round_up, unsupported
-from mixedq.backends.cuda.table import Tile, table, tile_for
+from mixedq.backends.cuda.table import Tile, launch_table, tile_for
 from mixedq.backends.kernel import LinearKernel, LinearProblem, LinearRunner, Tensors
 from mixedq.schemes import E2M1, E4M3, INT4, INT8, Rule, Weight
 
@@ -92,7 +92,7 @@ class TritonLinear(LinearKernel):
         return family(problem, self.form(problem))
 
     def tiles(self, problem: LinearProblem, form: Form) -> list[Tile]:
-        return [fitted(tile, problem.inputs) for tile in table(problem.target)[family(problem, form)]]
+        return [fitted(tile, problem.inputs) for tile in launch_table(problem.target)[family(problem, form)]]
 
     def bind(self, problem: LinearProblem) -> LinearRunner:
         forms = self.form(problem), self.form(problem).on_floats()

@@ -37,7 +37,7 @@ def tuned_file(target: Target) -> Path:
 
 
 @cache
-def table(target: Target) -> Table:
+def launch_table(target: Target) -> Table:
     """The shipped table, or what `mixedq bench --tune` has made of it."""
     tuned = tuned_file(target)
     return read(shipped_file(target)) | (read(tuned) if tuned.exists() else {})
@@ -58,6 +58,8 @@ def read(file: Path) -> Table:
 
 def fault(family: str, tile: Tile) -> str | None:
     """Why the kernels cannot take a row, as far as that shows without compiling."""
+    if not all(isinstance(value, int) for value in tile):
+        return "settings must be whole numbers"
     if any(size not in (16, 32, 64, 128, 256, 512) for size in (tile.n, tile.m, tile.k)):
         return "n, m and k must be powers of two from 16 to 512"
     if tile.warps not in (1, 2, 4, 8, 16) or tile.stages not in range(1, 9):

@@ -45,7 +45,7 @@ _SCHEMES = (
 
 def tune(backend: Backend, seconds: float, progress: Callable[[int, int], None]) -> Path:
     """All rows take one step before any takes a second, and the file is written after each gain."""
-    end, file, rows = monotonic() + seconds, table.tuned_file(backend.target), dict(table.table(backend.target))
+    end, file, rows = monotonic() + seconds, table.tuned_file(backend.target), dict(table.launch_table(backend.target))
     families: dict[str, list[Packed]] = {}
     for scheme in _SCHEMES:
         for layer in _empty_layers(backend, scheme):
@@ -65,7 +65,7 @@ def tune(backend: Backend, seconds: float, progress: Callable[[int, int], None])
             rows[family] = [*tiles[:index], best, *tiles[index + 1 :]]
             table.write(file, rows)
             waiting.append((family, index))
-    table.table.cache_clear()
+    table.launch_table.cache_clear()
     return file
 
 

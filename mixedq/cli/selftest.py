@@ -7,6 +7,7 @@ from typer import Exit
 
 from mixedq.cli.machine import Schemes, Seconds, attempts, machine, parse_schemes
 from mixedq.cli.options import Device, Dtype, Json
+from mixedq.errors import MixedQError
 
 
 def command(
@@ -16,7 +17,10 @@ def command(
     from mixedq.backends.diagnostics.checks import checks, every_scheme
 
     backend, float_type, about = machine(device, dtype)
-    planned = list(checks(backend, parse_schemes(scheme).values() if scheme else every_scheme(), float_type))
+    schemes = list(parse_schemes(scheme).values()) if scheme else every_scheme()
+    if any(each.is_float for each in schemes):
+        raise MixedQError("FLOAT has no kernel to check. Name a quantized scheme.")
+    planned = list(checks(backend, schemes, float_type))
     rows = [
         {"scheme": check.scheme.name, "detail": check.scheme.detail, "layer": check.layer, "kernel": check.kernel}
         | {"graph": check.in_graph, "status": outcome.status, "problem": outcome.problem}

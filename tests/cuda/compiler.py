@@ -18,6 +18,10 @@ from triton.runtime import jit
 class Compiled:
     kernel: object
 
+    def __str__(self):
+        shapes = (str(value) for value in self.kernel.src.constants.values() if hasattr(value, "stages"))
+        return " ".join([self.name, *shapes])
+
     def _dump(self, option):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.kernel.asm["cubin"])
