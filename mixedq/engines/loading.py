@@ -10,6 +10,7 @@ import torch.distributed as dist
 from mixedq.backends import best_device
 from mixedq.config import MixedQConfig
 from mixedq.engines.components import ComponentRecipe, check_components, covers, is_main
+from mixedq.engines.modules import apply_recipe, covered_models
 from mixedq.engines.plans import Parallelism
 from mixedq.engines.streaming import Progress, float_type
 from mixedq.errors import CheckpointError
@@ -83,4 +84,7 @@ def _pipeline(folder: Folder, recipe: Recipe | None, device: Any, dtype: Any, tr
         )  # fmt: skip
     except (OSError, ValueError, AttributeError, KeyError) as error:
         raise CheckpointError(f"{folder.name(INDEX)}: diffusers cannot load this pipeline: {error}") from error
+    if recipe:  # models that a pipeline defines itself are quantized once they are loaded
+        others = {name: model for name, model in covered_models(pipeline, recipe).items() if name not in models}
+        apply_recipe(others, recipe)
     return pipeline.to(device)

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from itertools import product
 from typing import Any, TypeVar
 
@@ -32,8 +32,13 @@ def quantize(module: Model, recipe: str | os.PathLike[str], *, skip: Container[s
     error in the recipe, the model is unchanged.
     """
     rules = Recipe(recipe)
-    models = _models(module, rules)
+    models = covered_models(module, rules)
     check_components(rules, {component: list(_matchable(model)) for component, model in models.items()})
+    apply_recipe(models, rules, skip)
+    return module
+
+
+def apply_recipe(models: Mapping[str, nn.Module], rules: Recipe, skip: Container[str] = ()) -> None:
     scoped = {
         model: ComponentRecipe(rules, component, is_diffusers=hasattr(model, "register_to_config"))
         for component, model in models.items()
@@ -42,17 +47,16 @@ def quantize(module: Model, recipe: str | os.PathLike[str], *, skip: Container[s
     with torch.no_grad():
         for layer, layout, schemes in work:
             if isinstance(layout, LinearLayout):
-                become(layer, _quantize_linear(layer, layout, schemes[0]))
+                become(layer, quantize_linear(layer, layout, schemes[0]))
             else:
                 become(layer, _quantize_experts(layer, layout, schemes))
         for model, own in scoped.items():
             quantize_embeddings(model, own)
             seal(model)
             speed_up_decoding(model)
-    return module
 
 
-def _models(target: Any, recipe: Recipe) -> dict[str, nn.Module]:
+def covered_models(target: Any, recipe: Recipe) -> dict[str, nn.Module]:
     if isinstance(target, nn.Module):
         return {"": target}
     if not isinstance(components := getattr(target, "components", None), dict):
@@ -162,7 +166,7 @@ def float_weight(matrix: Tensor, bias: Tensor | None) -> Weight:
     return Weight(FLOAT, matrix.detach(), bias=None if bias is None else bias.detach().float())
 
 
-def _quantize_linear(layer: Any, layout: LinearLayout, scheme: LinearScheme | None) -> QuantizedLinear:
+def quantize_linear(layer: Any, layout: LinearLayout, scheme: LinearScheme | None) -> QuantizedLinear:
     if isinstance(layer, QuantizedLinear):
         matrix = torch.cat([weight.to_float()[0] for weight in layer.unpack().values()])
     else:

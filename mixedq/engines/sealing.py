@@ -47,7 +47,9 @@ def _save(model: nn.Module, save_directory: str | os.PathLike[str], *, overwrite
     from mixedq.quantizer.saving import save_model
 
     options.pop("safe_serialization", None)  # it is always safetensors
-    if unknown := [name for name, value in options.items() if value is not None]:
+    if not options.pop("is_main_process", True):
+        return
+    if unknown := [name for name, value in options.items() if value and name != "save_peft_format"]:
         raise MixedQError(f"A model that mixedq quantized is saved without the option {unknown[0]}. Leave it out.")
     if any(isinstance(layer, ParallelLinear) for layer in model.modules()):
         raise MixedQError("This model is split over ranks, so no rank can save it. Load it whole, and save that.")

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from mixedq.backends import backend_for, best_device
-from mixedq.config import MixedQConfig
+from mixedq.config import HEAD, MixedQConfig
 from mixedq.engines.decoding import speed_up_decoding
-from mixedq.engines.modules import become, find_layers, quantize_embeddings
+from mixedq.engines.modules import become, find_layers, quantize_embeddings, quantize_linear
 from mixedq.engines.plans import Parallelism, choose_styles, matching, parallel_linear, with_blocks
 from mixedq.engines.schedule import honour_policy
 from mixedq.engines.sealing import seal
@@ -118,6 +118,7 @@ class Stream:
         self.fused = getattr(model, "packed_modules_mapping", None)
         self.modules: dict[str, nn.Module] = {}
         self.slices: dict[str, Slice] = {}
+        self.tied_heads: dict[str, LinearLayout] = {}  # their bias is stored apart, so the model must tie them first
         layouts = {name: layout for name, _, layout in find_layers(model)}
         skipped = matching([skip] if isinstance(skip, str) else skip, layouts, "the skip list")
         linears = {name: layout for name, layout in layouts.items() if isinstance(layout, LinearLayout)}
@@ -131,6 +132,8 @@ class Stream:
                 continue
             if not isinstance(layout, LinearLayout):
                 module = loader.experts(name, replace(layout, split=split))
+            elif layout.is_head and layout.bias and not self._has_weight(name):
+                self.tied_heads[name], module = layout, None
             elif name in styles:
                 module = self._parallel(name, replace(layout, fused=self.fused), styles[name])
             else:
@@ -150,12 +153,19 @@ class Stream:
             if self.parallelism and isinstance(layer, QuantizedExperts):
                 layer.register_forward_hook(partial(_sum_ranks, self.parallelism.group))
         model.to(self.loader.device)
+        for name, layout in self.tied_heads.items():
+            if (scheme := self.config.wanted(name, True) or self.config.wanted(HEAD)) and not scheme.is_float:
+                become(head := model.get_submodule(name), quantize_linear(head, layout, scheme))
         tables = quantize_embeddings(model, self.config.recipe) if self.config.recipe else []
         remember(model, [*self.loader.notes, *self._unmet(tables)])
         seal(model)
         speed_up_decoding(model)
         honour_policy(model, self.checkpoint)
         return model.requires_grad_(False).eval()
+
+    def _has_weight(self, name: str) -> bool:
+        layer = self.config.names.find(name)
+        return layer is not None and self.checkpoint.is_matrix(layer)
 
     def _parallel(self, name: str, layout: LinearLayout, style: Any) -> nn.Module | None:
         assert self.parallelism is not None

@@ -97,7 +97,16 @@ def split(model, recipe):
         DiffusersPipelineLoader(LoadConfig(), config).load_weights(pipeline := Pipeline())
         tree = pipeline.transformer
         torch.distributed.all_reduce(output := tree(torch.linspace(-1, 1, 128).view(2, 64)))
-        return {"classes": [type(layer).__name__ for layer in tree], "output": output + tree[5].bias.data}
+        held = nn.Sequential(nn.Linear(8, 12), nn.Linear(12, 8))
+        for index, parameter in enumerate(held.parameters()):
+            parameter.copy_(torch.arange(parameter.numel()).add(index).sin().view(parameter.shape))
+        whole = held(torch.ones(1, 8))
+        parted = mixedq.parallelize(held, {"0": "colwise", "1": "rowwise"})(torch.ones(1, 8))
+        return {
+            "held": (parted, whole),
+            "classes": [type(layer).__name__ for layer in tree],
+            "output": output + tree[5].bias.data,
+        }
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def results(request, pipeline_folder, tmp_path_factory):
     cases |= {
         "policy": case("policy", "mixedq", flux_with_policy, steps=4),
         "recipe": case("recipe", {"method": "mixedq", "recipe": "W8A16"}),
-        "saved": case("saved", {"transformer": {"method": "mixedq"}, "vae": None}, quantized.save_pretrained),
+        "saved": case("saved", {"default": {"method": "mixedq"}, "vae": None}, quantized.save_pretrained),
         "no recipe": case("plain", "mixedq"),
         "unknown key": case("unknown", {"method": "mixedq", "recipes": "FP8"}),
         "nothing to switch": case("nothing", scheduled | {"recipe": "W8A16"}),
@@ -90,7 +90,7 @@ def test_a_module_tree_gets_the_engines_layers(results):
     result, (column, row) = sound(results["split"]), ("ColumnParallelLinear", "RowParallelLinear")
     assert result["classes"] == [column, row, column, row, "ReplicatedLinear", row]
     want = mixedq.quantize(tree(), "W8A16")(torch.linspace(-1, 1, 128).view(2, 64))
-    assert relative_error(result["output"], want) < 1e-5
+    assert relative_error(result["output"], want) < 1e-5 and relative_error(*result["held"]) < 1e-5
 
 
 @pytest.mark.parametrize(

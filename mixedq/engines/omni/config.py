@@ -34,7 +34,7 @@ class OmniConfig(VllmConfig):
         _install()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = state
         _install()
 
     @classmethod
