@@ -10,12 +10,13 @@ from mixedq.backends.kernel import Rounding
 from mixedq.layers import QuantizedModule
 from tests.exported import EXPORTED, ROOT, fast_kernels, relative_error
 
-
-@pytest.fixture(params=["reference", "default"])
-def kernels(request, monkeypatch):
-    if request.param == "reference":
-        monkeypatch.setenv("MIXEDQ_DISABLE_KERNELS", fast_kernels())
-    return request.param
+# Each float type compiles the fast kernels anew, which is what takes the time.
+RUNS = [
+    ("reference", "float32"),
+    ("reference", "own"),
+    ("default", "float32"),
+    pytest.param("default", "own", marks=pytest.mark.full),
+]
 
 
 def quantized_modules(model):
@@ -43,9 +44,11 @@ def test_every_checkpoint_has_limits():
     assert set(EXPORTED) == {name for name in folders if "flux" not in name}
 
 
-@pytest.mark.parametrize("precision", ["float32", "own"])
+@pytest.mark.parametrize(("kernels", "precision"), RUNS)
 @pytest.mark.parametrize("exported", EXPORTED.values(), ids=str)
-def test_outputs_meet_the_limits(exported, precision, kernels):
+def test_outputs_meet_the_limits(exported, kernels, precision, monkeypatch):
+    if kernels == "reference":
+        monkeypatch.setenv("MIXEDQ_DISABLE_KERNELS", fast_kernels())
     dtype, limits = torch.float32, exported.float32_limits
     if precision == "own":
         dtype, limits = exported.dtype, (exported.layer_limit, exported.logits_limit, exported.logits_a16_limit)

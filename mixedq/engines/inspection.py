@@ -92,6 +92,9 @@ class _Planner:
             self.config.recipe.check(self.config.linear_names())
         if survey := self._survey("so the tensors were not compared with it"):
             self.problems += survey.problems() if is_sound else ()
+            for stored in filter(None, map(self.config.names.find, survey.transposed())):
+                if stored in layers and not self.checkpoint.entry(stored):
+                    layers[stored] = replace(layers[stored], shape=layers[stored].shape[::-1])
         if is_sound and (table := self.config.tied_embedding) and self.config.wanted(HEAD):
             layers[HEAD] = replace(layers[table], scheme=FLOAT)
         hidden = self.fields.get("hidden_size")

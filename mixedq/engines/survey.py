@@ -50,6 +50,10 @@ class Survey:
                     shapes[f"{parent}.experts.{index}.{leaves.get(role, role + '_proj')}"] = shape
         return shapes
 
+    def transposed(self) -> Iterator[str]:
+        """The layers whose float weights are stored as [K, N]."""
+        return (name for name, _, layout in self.layers if isinstance(layout, LinearLayout) and layout.transposed)
+
     def problems(self) -> Iterator[str]:
         """Where the stored tensors do not fit the model: the loader's own checks, and then the float tensors."""
         self.config.names.alias(_renames(self.model, self.config.checkpoint))
@@ -97,11 +101,10 @@ class Survey:
         """What the loader would pass on to the model."""
         checkpoint = self.config.checkpoint
         for layer, parts in checkpoint.layers.items():
-            if loader.claimed(layer):
-                continue
+            taken = ("weight", "bias") if loader.claimed(layer) else ()
             if not checkpoint.entry(layer):
-                yield from ((name, checkpoint.infos[name].shape) for name in parts.values())
-            else:
+                yield from ((name, checkpoint.infos[name].shape) for part, name in parts.items() if part not in taken)
+            elif not taken:
                 yield (layer if checkpoint.stored(layer).experts else f"{layer}.weight"), None
                 yield from [(parts["bias"], None)] if "bias" in parts else []
 

@@ -30,7 +30,7 @@ class Awq(Format):
         if (version := str(fields.get("version") or fields.get("format") or "gemm").lower()) != "gemm":
             raise unread(file, f"the AWQ version {version!r}", ["gemm"])
         if (bits := fields.get("bits", fields.get("w_bit"))) != 4:
-            raise unread(file, f"AWQ with {bits} bits", ["4"])
+            raise unread(file, f"AWQ with {bits!r} bits", ["4"])
         group = fields.get("group_size", fields.get("q_group_size"))
         scheme = weight_only(4, group, symmetric=not fields.get("zero_point", True))
         return cls(Entry("AWQ", scheme, False), pattern_list(fields, "modules_to_not_convert", floating=True))

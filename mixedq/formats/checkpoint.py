@@ -67,6 +67,8 @@ class Checkpoint:
     def stored(self, layer: str) -> StoredLayer:
         """Check a layer by its headers."""
         infos = {part: self.infos[name] for part, name in self.layers[layer].items()}
+        if not self.entry(layer):  # a float module may hold more than a matrix, as some routers do
+            infos = {part: info for part, info in infos.items() if part in ("weight", "bias")}
         experts = self._stack_size(layer)
         key = (self.entry(layer), experts, *((part, info.dtype, info.shape) for part, info in infos.items()))
         if key not in self._shapes:

@@ -35,7 +35,7 @@ class Gptq(Format):
 
         def entry(settings: dict[str, Any]) -> Entry:
             if (bits := settings["bits"]) not in (4, 8):
-                raise unread(file, f"GPTQ with {bits} bits", ["4", "8"])
+                raise unread(file, f"GPTQ with {bits!r} bits", ["4", "8"])
             scheme = weight_only(bits, settings.get("group_size", -1), symmetric=settings.get("sym", True))
             ordered = bool(settings.get("desc_act") and not settings.get("static_groups"))
             return Entry(f"{bits}-bit GPTQ", scheme, False, ordered)

@@ -56,6 +56,17 @@ def test_the_plan_for_a_recipe(tmp_path, kind, fields, reference_kernel):
     assert 0.85 < assert_plans_the_load(tmp_path, "W4A8,lm_head=W8A16") <= 1
 
 
+def test_the_plan_for_weights_stored_transposed(tmp_path, reference_kernel):
+    tiny("gpt2").save_pretrained(tmp_path)
+    assert assert_plans_the_load(tmp_path, "W8A8") == 1
+
+
+def test_a_router_may_hold_more_than_its_matrix(tmp_path, reference_kernel):
+    sizes = {"moe_intermediate_size": 32, "n_routed_experts": 4, "first_k_dense_replace": 0, "n_group": 1}
+    tiny("glm4_moe", topk_group=1, **sizes).save_pretrained(tmp_path)
+    assert assert_plans_the_load(tmp_path, "W8A8") == 1
+
+
 def test_the_plan_names_the_kernel_that_runs():
     assert_plans_the_load(ROOT / "modelopt/moe_nvfp4")
     assert "reference" not in {layer["kernel"] for layer in inspect(ROOT / "modelopt/moe_nvfp4")["layers"].values()}

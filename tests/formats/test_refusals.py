@@ -144,6 +144,12 @@ def test_quantized_tensors_without_their_description(tmp_path, name, file):
     assert "Restore the checkpoint's quantization description" in refusal(edited_copy(name, tmp_path, **{file: edit}))
 
 
+def test_a_recipe_does_not_hide_a_surplus_tensor(tmp_path):
+    edited_copy("modelopt/fp8", tmp_path, changed("lm_head.twist", lambda _: torch.ones(4)))
+    with pytest.raises(CheckpointError, match=r"lm_head.*surplus tensor twist"):
+        mixedq.load(tmp_path, "lm_head=W8A16")
+
+
 def test_a_rotation_that_the_description_lost_is_not_dropped(tmp_path):
     edit = {"config": lambda config: config["quantization_config"].pop("transform_config")}
     assert "v_input" in refusal(edited_copy("compressed-tensors/w4a16_hadamard", tmp_path / "a", **edit))
