@@ -1,7 +1,7 @@
 """The one weight loader. A model claims layers, and then a stream of stored tensors fills them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -44,7 +44,7 @@ class Loader:
         self.cache_scales: dict[str, Tensor] = {}  # for the KV cache, by their stored names
         self.sources: dict[QuantizedLinear, list[Source]] = {}
         self.rows: dict[QuantizedLinear, Sequence[range] | Tensor] = {}  # may be corrected until the weights come
-        self._takers: dict[str, list[Callable[[dict[str, Tensor]], None]]] = defaultdict(list)
+        self._takers: dict[str, list[tuple[QuantizedModule, Callable[[dict[str, Tensor]], None]]]] = defaultdict(list)
         self._owned: set[str] = set()  # stored layers that the model no longer needs as floats
         self._pending: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self._waiting: dict[str, dict[Any, Any]] = defaultdict(dict)  # for the rest of a fused layer or a stack
@@ -104,6 +104,13 @@ class Loader:
         self._owned.update(source.layer for source in found)
         return module
 
+    def keep(self, modules: Container[QuantizedModule]) -> None:
+        """Load only these. An engine may build a part of its model and then drop it, such as an unused tower."""
+        for layer, takers in list(self._takers.items()):
+            takers[:] = [taker for taker in takers if taker[0] in modules]
+            if not takers:
+                del self._takers[layer]
+
     def claimed(self, layer: str) -> bool:
         """Whether a module took this stored layer, so that the model gets no float copy of it."""
         return layer in self._owned
@@ -158,7 +165,7 @@ class Loader:
 
     def _deliver(self, layer: str, tensors: dict[str, Tensor], dequantize: bool) -> Iterator[tuple[str, Tensor]]:
         with plain_torch():
-            for take in self._takers.get(layer, ()):
+            for _, take in self._takers.get(layer, ()):
                 take(tensors)
         self._done.add(layer)
         if not dequantize:
@@ -185,7 +192,7 @@ class Loader:
                 use([weights.pop(position) for position in range(len(sources))])
 
         for index, source in enumerate(sources):
-            self._takers[source.layer].append(partial(take, index))
+            self._takers[source.layer].append((module, partial(take, index)))
 
     def _weight(self, source: Source, tensors: dict[str, Tensor], notes: list[str]) -> Weight:
         weight = self.checkpoint.decode(source.layer, tensors, source.expert, source.transposed)
@@ -229,12 +236,14 @@ class Loader:
         return [source for source in shards.values() if source]
 
     def _needs_module(self, source: Source, layout: LinearLayout) -> bool:
+        if not self.checkpoint.is_matrix(source.layer):  # engines hold Mamba's convolution in a linear layer
+            return False
         gains_bias = self.checkpoint.format.adds_biases and layout.bias is False
         return self._is_quantized(source) or (gains_bias and "bias" in self.checkpoint.layers[source.layer])
 
     def _require_all(self, sources: dict[str, Source | None]) -> None:
         for name, source in sources.items():
-            if source is None or not self.checkpoint.is_matrix(source.layer):
+            if source is None or self.checkpoint.layers[source.layer].keys() == {"bias"}:
                 raise self._mismatch(name, "has no tensor weight")
 
     def _expert_sources(self, name: str, index: int, layout: ExpertsLayout) -> dict[str, Source | None]:

@@ -32,13 +32,14 @@ class Vllm:
         # vLLM looks into a model class in a new interpreter, to keep CUDA out of this one.
         import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda function: function()
 
-    def __init__(self, stack, model, tp=1, pp=1, ep=False, override=None, lora=None, spawn=False, **options):
+    def __init__(self, stack, model, tp=1, pp=1, ep=False, override=None, lora=None, **options):
         import torch
         from vllm import LLM
         from vllm.v1.executor import multiproc_executor
 
-        if not spawn:
-            multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+        multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+        if options.get("language_model_only"):  # the model's module still imports torchvision
+            sys.path.append(str(Path(__file__).parent / "standins/sglang/src"))
         if options.get("enforce_eager", True):  # vLLM would still compile some helpers
             torch.compiler.set_stance("force_eager")
             os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -49,6 +50,8 @@ class Vllm:
         self.lora = lora
         self.llm = LLM(model, skip_tokenizer_init=True, max_logprobs=-1, **defaults | parallel | options)
         stack.callback(self.llm.llm_engine.engine_core.shutdown)
+        # A forked worker does not notice the shutdown, which would wait for it.
+        stack.callback(lambda: [worker.kill() for worker in multiprocessing.active_children()])
 
     def scores(self, ids, vocabulary, adapted=False):
         from vllm import SamplingParams
@@ -101,6 +104,7 @@ class Sglang:
             options |= {"lora_paths": [f"adapter={lora}"], "lora_backend": "torch_native"}
             import_module("sglang_cpu_standins.memory").unpin()
         self.engine = Engine(model_path=model, skip_tokenizer_init=True, **ENGINE_ARGS | options)
+        stack.callback(self.engine.shutdown)
 
     def scores(self, ids, vocabulary, adapted=False):
         found = self._generate(ids, vocabulary, 1, logprob_start_len=0, lora_path="adapter" if adapted else None)

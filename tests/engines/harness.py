@@ -49,7 +49,8 @@ class Engine:
             self.process = subprocess.Popen(command, text=True, env=env, cwd=folder, **pipes)
 
     def run(self, model, *steps, recipe=None, env=None, inside=None, **options):
-        log, result = (self.folder / f"{next(self.numbers)}.{suffix}" for suffix in ("log", "json"))
+        log = self.folder / f"{next(self.numbers)}.log"
+        result = log.with_suffix(".json")
         options = {"model": model, "quantization": "mixedq", "dtype": "float32"} | options
         env = ({"MIXEDQ_RECIPE": recipe} if recipe else {}) | (env or {})
         job = {"options": options, "env": env, "steps": steps, "inside": inside, "log": log, "result": result}

@@ -15,15 +15,24 @@ def cache_scales(model, loading):
 
 
 def vision_features(model, loading, pixels, grid):
-    grid = grid if "vllm_config" in loading else torch.tensor(grid)
-    return model.visual(torch.tensor(pixels), grid).tolist()
+    if not (config := loading.get("vllm_config")):
+        return model.visual(torch.tensor(pixels), torch.tensor(grid)).tolist()
+    from vllm.model_executor.model_loader import get_model
+
+    # The front end, which has no image processor here, was told to leave the tower out.
+    config.model_config.multimodal_config.language_model_only = False
+    config.compilation_config.static_forward_context.clear()
+    return get_model(vllm_config=config).visual(torch.tensor(pixels), grid).tolist()
 
 
 def draft_layer(model, loading, x):
-    """Load the MTP draft as the engine does, and give its and the target's last `o_proj` and experts an input."""
+    """Load the MTP draft as the engine does, and run its experts."""
     if config := loading.get("vllm_config"):
+        from vllm.config import SpeculativeConfig
         from vllm.model_executor.model_loader import get_model
 
+        target = {"target_model_config": config.model_config, "target_parallel_config": config.parallel_config}
+        config.speculative_config = SpeculativeConfig(method="mtp", num_speculative_tokens=1, **target)
         draft = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
     else:
         from sglang.srt.configs.load_config import LoadConfig

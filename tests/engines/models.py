@@ -30,6 +30,7 @@ DEEPSEEK = {
     "first_k_dense_replace": 1,
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,
+    "moe_layer_freq": 1,
     "n_group": 2,
     "topk_group": 1,
     "moe_intermediate_size": 64,

@@ -31,7 +31,7 @@ def fault(edit, *words, marks=full):
     ("edit", "words"),
     [
         fault(without(f"{LAYER}.input_layernorm.weight"), "1.input_layernorm.weight", "missing", marks=()),
-        fault(adding(f"{LAYER}.mlp.extra.bias", torch.ones(4)), "1.mlp.extra", "surplus", marks=()),
+        fault(adding(f"{LAYER}.mlp.bias", torch.ones(4)), "1.mlp.bias", "surplus", marks=()),
         fault(spoiling(f"{LAYER}.mlp.up_proj.weight_scale"), "1.mlp.up_proj", "NaN", marks=()),
         fault(without(f"{LAYER}.mlp.up_proj.weight_scale"), "1.mlp.up_proj", "no tensor weight_scale"),
         fault(without("model.layers.0.self_attn.k_proj.weight"), "0.self_attn.k_proj", "no tensor weight"),
@@ -68,8 +68,8 @@ def test_an_unknown_scheme_stops_the_engine(engine, tmp_path):
 
 @full
 def test_a_tensor_can_be_excused_from_the_checks(engine, tmp_path):
-    model = tiny("qwen3", tmp_path, head_dim=32).export().edit(adding(f"{LAYER}.mlp.extra.bias", torch.ones(4)))
-    override = {"quantization_config": {"quant_method": "mixedq", "unchecked": ["*.extra.bias"]}}
+    model = tiny("qwen3", tmp_path, head_dim=32).export().edit(adding(f"{LAYER}.mlp.bias", torch.ones(4)))
+    override = {"quantization_config": {"quant_method": "mixedq", "unchecked": ["*.mlp.bias"]}}
     assert distance(engine.run(tmp_path, ("scores", IDS, VOCABULARY), override=override)[0], model.logits()) < 1e-4
 
 

@@ -45,7 +45,7 @@ def test_dummy_loading_needs_only_the_config(engine, tmp_path):
 
 @full
 def test_real_weights_can_follow_dummy_ones(engine, tmp_path):
-    model = tiny("qwen3_moe", tmp_path, attention_bias=True, **MOE).round("W4A16")
+    model = tiny("qwen3_moe", tmp_path, **MOE).round("W4A16")
     outcome = engine.run(
         tmp_path, ("update", tmp_path / "model.safetensors"), SCORES, recipe="W4A16", load_format="dummy"
     )

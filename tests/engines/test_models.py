@@ -35,8 +35,7 @@ def in_table(outcome, layer, scheme):
 
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_recipe_quantizes_a_float_model_and_its_tied_head(engine, tmp_path, tp):
-    heads = {"vllm": 1, "sglang": 2}[engine.name]  # on a CPU, SGLang adds KV heads instead of replicating them
-    model = tiny("llama", tmp_path, tie_word_embeddings=True, attention_bias=True, num_key_value_heads=heads)
+    model = tiny("llama", tmp_path, tie_word_embeddings=True, attention_bias=True)
     floats = model.logits()
     model.round("W4A16").round("W8A16", "lm_head")
     outcome = engine.run(tmp_path, SCORES, recipe="W4A16,lm_head=W8A16", tp=tp)
@@ -100,8 +99,7 @@ def test_other_ways_to_store_experts(engine, tmp_path, kind, fields):
 @full
 def test_the_mtp_draft_is_loaded_quantized(engine, tmp_path):
     model, x = deepseek(tmp_path), torch.randn(1, 128)
-    options = {"vllm": {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}, "sglang": {}}
-    (got,) = engine.run(tmp_path, inside=("draft_layer", x.tolist()), **options[engine.name])[0]
+    (got,) = engine.run(tmp_path, inside=("draft_layer", x.tolist()))[0]
     want = model.model.model.layers[1].mlp.experts(x, torch.tensor([[0, 3]]), torch.tensor([[0.5, 0.25]]))
     assert relative_error(torch.tensor(got), want) < EXACT
 
@@ -121,7 +119,8 @@ def vision_language(tmp_path):
 @full
 def test_a_vision_tower_is_quantized_under_the_engines_names(engine, vision_language):
     pixels, grid = torch.randn(16, 24), [[1, 4, 4]]
-    outcome = engine.run(vision_language.path, inside=("vision_features", pixels.tolist(), grid))
+    option = {"language_model_only": True} if engine.name == "vllm" else {}
+    outcome = engine.run(vision_language.path, inside=("vision_features", pixels.tolist(), grid), **option)
     want = vision_language.model.model.visual(pixels, torch.tensor(grid)).pooler_output
     assert relative_error(torch.tensor(outcome[0]), want) < EXACT
     assert re.search(r"blocks\.\*\.attn\.qkv(_proj)? +2 +W8A16", outcome.log) and "dequantized" not in outcome.log

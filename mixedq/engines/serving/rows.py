@@ -29,25 +29,32 @@ class Rows:
             yield f"{name}.weight", numbers[:, None].expand(outputs, inputs)
             start += outputs
 
-    def record(self, place: Callable[..., None] | None, tensor: Tensor, *shard: Any, **options: Any) -> None:
-        """Take what the model made of a stand-in. `place` is the layer's own loader, if it splits rows."""
+    def recorder(self, place: Callable[..., None] | None) -> Callable[..., None]:
+        """A loader that takes what the model made of a stand-in. `place` is the layer's own, if it splits rows."""
         inputs = next(iter(self.shapes.values()))[1]
-        if tensor.shape[1:] != (inputs,) or tensor.is_floating_point() or not tensor[:, 0].equal(tensor[:, -1]):
-            self.is_altered = True
-        elif place is None:
-            self.found = tensor[:, 0].clone()
-        else:
-            scratch: Any = torch.nn.Parameter(self.found, requires_grad=False)
-            scratch.output_dim = 0  # which makes it a bias to the loader
-            place(scratch, tensor[:, 0].contiguous(), *shard, **options)
+
+        def record(parameter: Tensor, tensor: Tensor, *shard: Any, **options: Any) -> None:
+            if tensor.shape[1:] != (inputs,) or tensor.is_floating_point() or not tensor[:, 0].equal(tensor[:, -1]):
+                self.is_altered = True
+            elif place is None:
+                self.found = tensor[:, 0].clone()
+            else:
+                scratch: Any = torch.nn.Parameter(self.found, requires_grad=False)
+                scratch.output_dim = 0  # which makes it a bias to the loader
+                place(scratch, tensor[:, 0].contiguous(), *shard, **options)
+
+        return record
 
     def result(self) -> Tensor:
         """Positions among the stored rows. Any padding comes after them."""
         rows = self.found[: int(self.found.count_nonzero())].long()
         if self.is_altered or not len(rows) or rows.min() < self.first or rows.max() >= self.stop:
-            names = ", ".join(self.shapes)
-            raise CheckpointError(
-                f"The engine's model changes {names} as it loads, in a way that a quantized layer cannot follow. "
-                f"Keep it float with the recipe rule '*.{names.rpartition('.')[2]}=FLOAT'."
-            )
+            raise cannot_follow(", ".join(self.shapes))
         return rows - self.first
+
+
+def cannot_follow(layers: str) -> CheckpointError:
+    return CheckpointError(
+        f"The engine's model changes {layers} as it loads, in a way that a quantized layer cannot follow. "
+        f"Keep it float with the recipe rule '*.{layers.rpartition('.')[2]}=FLOAT'."
+    )

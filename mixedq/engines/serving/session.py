@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from mixedq.backends.memo import digest
-from mixedq.config import MixedQConfig
+from mixedq.config import HEAD, MixedQConfig
 from mixedq.engines.serving import dummy
 from mixedq.engines.serving.checks import Audit, Setting, cache_scales
 from mixedq.engines.serving.floats import unwritten, watch
-from mixedq.engines.serving.rows import Rows
+from mixedq.engines.serving.rows import Rows, cannot_follow
 from mixedq.errors import CheckpointError, MixedQError
 from mixedq.formats.checkpoint import Checkpoint
 from mixedq.formats.folder import Folder
@@ -86,7 +86,7 @@ class Session:
         self._rows: dict[QuantizedLinear, Rows] = {}
         self._rows_known, self._next_row = False, 1
         self._fills: dict[nn.Module, Callable[[], None]] = {}
-        self._float_weights = 0
+        self._weights: dict[nn.Module, int] = {}  # how many each layer holds
         if ".".join(setting.version.split(".")[:2]) not in setting.tested:
             tested = ", ".join(setting.tested)
             setting.logger.warning("mixedq is tested with %s %s, not %s.", setting.engine, tested, setting.version)
@@ -124,14 +124,9 @@ class Session:
                 stored = {s.layer: self.config.checkpoint.stored(s.layer).shape for s in self.loader.sources[module]}
                 self._rows[module] = Rows(stored, self._next_row, held)
                 self._next_row = self._rows[module].stop
-
-        def record(parameter: Tensor, tensor: Tensor, *shard: Any, **options: Any) -> None:
-            if module in self._rows and not self._rows_known:
-                self._rows[module].record(place, tensor, *shard, **options)
-
         # Engines read `weight` for its device, and keep their float shortcuts away from an int32 one.
         layer.weight = nn.Parameter(torch.empty(0, 0, dtype=torch.int32, device=module.device), requires_grad=False)
-        layer.weight.weight_loader = record
+        layer.weight.weight_loader = place if module in self._rows else _ignore
         layer.mixedq_outputs = sum(sizes)  # with padding
         self._adopt(layer, name, module, held * inputs)
         self._fills[layer] = partial(dummy.fill_linear, self.loader, name, layout, sizes, module)
@@ -152,6 +147,14 @@ class Session:
         """Stand between the engine and the built model's `load_weights`."""
         self.model, self._load_floats = model, model.load_weights
         self.audit.attach(model)
+        kept = set(model.modules())
+        self.loader.keep(kept)
+        self.layers = {name: layer for name, layer in self.layers.items() if layer in kept}
+        self._fills = {layer: fill for layer, fill in self._fills.items() if layer in kept}
+        self._rows = {module: rows for module, rows in self._rows.items() if module in kept}
+        for layer in self.layers.values():
+            if rows := self._rows.get(layer.mixedq):  # only now, since some models set a loader of their own
+                layer.weight.weight_loader = rows.recorder(layer.weight.weight_loader)
         self._norms = self.audit.biased_norms(model)
         model.load_weights = wraps(self._load_floats)(lambda weights: self._load(weights))
         model.mixedq_session = self
@@ -190,7 +193,7 @@ class Session:
 
     def _adopt(self, layer: Any, name: str, module: QuantizedModule, weights: int) -> None:
         layer.mixedq, self.layers[name] = module, layer
-        self._float_weights += weights
+        self._weights[layer] = weights
 
     def _load(self, weights: Stream) -> set[str]:
         with torch.no_grad():
@@ -216,7 +219,9 @@ class Session:
             if not self._rows_known:
                 self._pass_on(iter(()), {})
             # Shards wait here for their siblings, while the sender reuses its buffers.
-            loaded = self._pass_on(self.loader.feed((name, tensor.clone()) for name, tensor in weights), {})
+            tied = f"{HEAD}.weight" if self.config.tied_embedding else None  # trainers send it, files do not hold it
+            copies = ((name, tensor.clone()) for name, tensor in weights if name != tied and self.audit.is_here(name))
+            loaded = self._pass_on(self.loader.feed(copies), {})
             self._copy_biases()
         if self._addresses() != before:
             raise MixedQError(
@@ -256,6 +261,8 @@ class Session:
         except (AssertionError, AttributeError, IndexError, KeyError, ValueError, RuntimeError) as error:
             if not last or isinstance(error, torch.OutOfMemoryError):
                 raise
+            if self.loader.claimed(layer := last.removesuffix(".weight")):
+                raise cannot_follow(layer) from error
             raise CheckpointError(
                 f"{self.loader.checkpoint.folder.location}: the tensor {last} is surplus, or does not fit the "
                 f"model ({type(error).__name__}: {str(error)[:200]}). {WRONG_MODEL}"
@@ -300,7 +307,8 @@ class Session:
                 module._skip_layerwise_reload = True  # vLLM would move their tensors to the meta device
         self.on_loaded()
         if self.setting.is_first_rank:
-            table, floats = self.report(), self._float_weights * self.setting.dtype.itemsize
+            table = self.report()
+            floats = sum(self._weights[layer] for layer in self.layers.values()) * self.setting.dtype.itemsize
             saved = f"{readable(max(floats - table.bytes, 0))} of {readable(floats)}"
             self.setting.logger.info("mixedq saves %s on this rank:\n%s", saved, table)
 
@@ -321,6 +329,10 @@ def multiply(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
         return module.multiply(x, bias, module.float_activations)
     y = module.multiply(x, None if bias is None else bias[:held], module.float_activations)
     return nn.functional.pad(y, (0, layer.mixedq_outputs - held))
+
+
+def _ignore(*arguments: Any, **options: Any) -> None:
+    """The loader of a head's `weight`, to which a model may offer the tied embedding."""
 
 
 def _vision_name(name: str) -> str:

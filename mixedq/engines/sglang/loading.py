@@ -18,6 +18,7 @@ from mixedq.config import HEAD
 from mixedq.engines.serving import NAME, hook
 from mixedq.engines.serving.checks import Setting
 from mixedq.engines.serving.session import Session, building, open_config
+from mixedq.errors import MixedQError
 from mixedq.layouts import LinearLayout
 
 TESTED = ("1.0",)
@@ -26,6 +27,10 @@ HOW = (
     "--json-model-override-args."
 )
 _SEPARATE_DRAFTS = (None, "NGRAM", "STANDALONE")  # they take only tokens from the target
+_WIDTHS = ("intermediate_size", "intermediate_size_mlp", "moe_intermediate_size", "shared_expert_intermediate_size")
+_PADDED = {f"original_{size}": size for size in ("num_attention_heads", *_WIDTHS)} | {
+    "original_total_num_kv_heads": "num_key_value_heads"
+}
 _SESSIONS: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()  # by the model's config
 
 
@@ -57,6 +62,7 @@ def _session(model_config: Any, load_config: Any, quant_config: Any) -> Session:
     config = open_config(model_config.model_path, recipe, model_config.revision, load_config.download_dir)
     if not is_draft:
         config.require_work(HOW)
+    _unpad(model_config)
     setting = Setting(
         "SGLang",
         version("sglang"),
@@ -80,12 +86,26 @@ def _session(model_config: Any, load_config: Any, quant_config: Any) -> Session:
     return session
 
 
+def _unpad(model_config: Any) -> None:
+    """On a CPU, SGLang pads heads and widths for its own kernels. mixedq's take the stored sizes, as on a GPU."""
+    text, ranks = model_config.hf_text_config, get_parallel().tp_size
+    for original, size in _PADDED.items():
+        if (stored := getattr(text, original, None)) is None or stored == getattr(text, size, stored):
+            continue
+        if stored % ranks and (size != "num_key_value_heads" or ranks % stored):
+            raise MixedQError(f"The model's {size} of {stored} cannot be split over {ranks} ranks. Change --tp-size.")
+        for config in (model_config, model_config.hf_config, text):
+            if hasattr(config, size):
+                setattr(config, size, stored)
+
+
 def _untie_head(session: Session, model: Any, quant_config: Any) -> None:
     """A tied head is the embedding itself, and is never offered for quantizing."""
     if not session.quantizes(HEAD, LinearLayout(0, 0, None, is_head=True)):
         return
     for module in list(model.modules()):
-        if type(table := getattr(module, HEAD, None)) is VocabParallelEmbedding:
+        table: Any = getattr(module, HEAD, None)
+        if type(table) is VocabParallelEmbedding:
             sizes = table.org_vocab_size, table.embedding_dim
             options = {"enable_tp": table.enable_tp, "use_attn_tp_group": table.use_attn_tp_group}
             setattr(module, HEAD, ParallelLMHead(*sizes, quant_config=quant_config, prefix=HEAD, **options))

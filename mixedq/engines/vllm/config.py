@@ -20,7 +20,7 @@ class VllmConfig(QuantizationConfig):
         self.location = ""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self.install()
 
     @staticmethod

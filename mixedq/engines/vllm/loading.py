@@ -40,10 +40,11 @@ def _initialize_model(original: Callable[..., Any], vllm_config: Any, **options:
 def _session(vllm_config: Any, model_config: Any) -> Session:
     settings, speculation = model_config.hf_config.quantization_config, vllm_config.speculative_config
     is_draft = model_config.runner_type == "draft"
-    if not is_draft and getattr(vllm_config.quant_config, "location", None) == model_config.model:
+    cache_dir = vllm_config.load_config.download_dir
+    if not (is_draft or cache_dir) and getattr(vllm_config.quant_config, "location", None) == model_config.model:
         config = vllm_config.quant_config.mixedq
     else:
-        config = open_config(model_config.model, settings.get("recipe"), model_config.revision)
+        config = open_config(model_config.model, settings.get("recipe"), model_config.revision, cache_dir)
     setting = Setting(
         "vLLM",
         vllm.__version__,
