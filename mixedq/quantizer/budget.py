@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -41,7 +42,8 @@ def options(layers: list[Projection], planner: Planner, ladder: Sequence[Sequenc
     units: dict[str, list[Projection]] = defaultdict(list)
     for layer in layers:
         before, experts, _ = layer.name.partition(".experts.")
-        units[before + experts if experts else fused_name(layer.name)].append(layer)
+        # Stock Transformers takes the experts of all blocks to have one scheme.
+        units[("" if planner.portable else before) + experts if experts else fused_name(layer.name)].append(layer)
     found: dict[Unit, list[Option]] = {}
     for unit in map(tuple, units.values()):
         found[unit], reasons = [], []
@@ -96,11 +98,12 @@ def sensitivities(
     windows: Tensor,
     choices: dict[Unit, list[Option]],
     compensated: bool,
+    scratch: Path,
     progress: Callable[[int, int], None],
 ) -> dict[tuple[Projection, Form], float]:
     """The KL divergence that each layer would cause in each form, to second order.
 
-    One pass forwards and one backwards, both a block at a time. Between them, the blocks' inputs wait on disk.
+    One pass forwards and one backwards, both a block at a time. Between them, the blocks' inputs wait in `scratch`.
     """
     runner, blocks = Runner(hollow, windows), hollow.blocks
     forms: dict[Projection, dict[Form, None]] = defaultdict(dict)
@@ -110,7 +113,7 @@ def sensitivities(
     hidden: list[Any] = [None] * len(runner.batches)
     inputs = []
     for index, block in enumerate(blocks):
-        inputs.append(TemporaryFile())  # noqa: SIM115
+        inputs.append(TemporaryFile(dir=scratch))  # noqa: SIM115
         torch.save(hidden, inputs[-1])
         with hollow.opened(projections(block)):
             hidden = [runner.enter(index, ids, before)() for ids, before in zip(runner.batches, hidden, strict=True)]

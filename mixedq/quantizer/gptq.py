@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mixedq.errors import MixedQError
 from mixedq.quantizer.grid import round_weight
 from mixedq.schemes import E4M3, Weight, WeightSpec
 from mixedq.schemes.activations import SMALLEST_E4M3, SMALLEST_SCALE
@@ -46,14 +47,16 @@ class Moments:
         The most active inputs come first, while most others can still make up for them. Groups stay together.
         """
         inputs, activity = len(self.hessian), self.hessian.diagonal()
+        if not activity.isfinite().all():
+            raise MixedQError("The model gives NaN or infinite values on the calibration text. Check its weights.")
         size = group or inputs
         ranked = pad(activity, (0, -inputs % size), value=-1).view(-1, size).sort(descending=True, stable=True)
         peaks = ranked.values[:, 0].where(ranked.values[:, -1] >= 0, -1)  # a short group comes last
         order = ranked.indices + size * torch.arange(len(peaks), device=peaks.device)[:, None]
         order = order[peaks.argsort(descending=True, stable=True)].flatten()[:inputs]
         backwards = self.hessian[order.flip(0)][:, order.flip(0)]
+        # Damping follows the typical input, not the outliers. Correlations from few tokens are trusted less.
         typical = activity.clamp_max(100 * activity.median()).mean().clamp_min(1e-6 * activity.max()) + 1e-20
-        # Correlations from few tokens are partly chance, and are trusted less.
         damping = (0.01 + 0.2 * inputs / self.tokens) * (activity[order.flip(0)] + typical) / 2
         while True:
             backwards.diagonal().add_(damping)

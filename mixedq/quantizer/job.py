@@ -35,7 +35,7 @@ from mixedq.schemes import Weight
 ProgressBar = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
 LEAST_TOKENS = 256
 RECIPE_FILE = "mixedq_recipe.txt"
-_SPREAD = 16  # calibration windows are drawn from up to this many times as much text
+SPREAD = 16  # calibration windows are drawn from up to this many times as much text
 _COMPANIONS = (
     "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template*", "*.model",
     "*.tiktoken", "tekken.json", "generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*",
@@ -86,12 +86,12 @@ class Job:
         windows = None
         if self.calibration:
             window = context_length(hollow.model, self.window)
-            windows = read_windows(self.calibration, tokenizer, self.tokens, window, LEAST_TOKENS, _SPREAD)
+            windows = read_windows(self.calibration, tokenizer, self.tokens, window, LEAST_TOKENS, SPREAD)
             require_language_model(hollow.model, windows, self.model)
         planner = Planner(kind(hollow.dtype), target, self.portable, windows is not None)
         with staging(out) as folder:
             _check_biases(hollow, planner)
-            forms = _followed(recipe, hollow, planner) if recipe else self._chosen(hollow, planner, windows)
+            forms = _followed(recipe, hollow, planner) if recipe else self._chosen(hollow, planner, windows, folder)
             self.say(text := _assign(forms, hollow, planner, folder))
             (folder / RECIPE_FILE).write_text(text + "\n", encoding="utf-8")
             export = Export(folder, planner.writer)
@@ -119,7 +119,7 @@ class Job:
                 f"{self.tokens} tokens are too few to calibrate on. Give --tokens {LEAST_TOKENS} or more."
             )
 
-    def _chosen(self, hollow: Hollow, planner: Planner, windows: Tensor | None) -> dict[Projection, Form]:
+    def _chosen(self, hollow: Hollow, planner: Planner, windows: Tensor | None, folder: Path) -> dict[Projection, Form]:
         assert self.bits is not None
         if not (
             layers := [part for block in hollow.blocks for part in projections(block) if not stays_float(part.name)]
@@ -137,13 +137,14 @@ class Job:
         else:
             sample = windows[:: max(1, windows.numel() // budget.TOKENS)]
         with self.progress("Measuring layers") as progress:
-            losses = budget.sensitivities(hollow, sample, choices, windows is not None, progress)
+            losses = budget.sensitivities(hollow, sample, choices, windows is not None, folder, progress)
         points = [
             [(budget.size(option, hollow.dtype), sum(losses[pair] for pair in option.items())) for option in each]
             for each in choices.values()
         ]
         chosen = (each[index] for each, index in zip(choices.values(), budget.choose(points, allowance), strict=True))
-        rest = [layer for layer in hollow.projections if layer not in set(layers)]
+        inside = set(layers)
+        rest = [layer for layer in hollow.projections if layer not in inside]
         forms = planner.follow(Recipe("FLOAT"), rest)
         return {layer: form for option in chosen for layer, form in option.items()} | forms
 
@@ -168,7 +169,7 @@ class Job:
                 stored = {layer.layer for layer in group if _is_rewritten(layer) or layer in hollow.changed}
                 for layer in (layer for layer in group if layer.layer in stored):
                     export.add_layer(layer.name, _as_stored(results.pop(layer), layer))
-                    written.add(layer.layer if layer.name != HEAD else HEAD)
+                    written.add(HEAD if layer.name == HEAD else layer.layer)  # a tied head's source is the embedding
                 progress(done := done + sum(math.prod(layer.shape) for layer in group), total)
         if calibration and calibration.rounded_experts:
             self.say(
@@ -201,12 +202,9 @@ def _assign(forms: dict[Projection, Form], hollow: Hollow, planner: Planner, fol
     for layer, form in forms.items():
         layer.scheme = form.scheme.with_weight(scale=form.scale) if form.scale else form.scheme
         layer.shared_rows = form.shared_rows
-    for layer, scheme in schemes.items():
-        if not scheme.is_float and (obstacle := planner.obstacle(scheme, layer)):
-            planner.writer.obstacles[obstacle] = None
-        planner.writer.aliases[layer.name] = (
-            hollow.names.get(layer, layer.name) if not isinstance(layer.layout, ExpertsLayout) else layer.name
-        )
+    planner.writer.obstacles |= planner.obstacles(schemes)
+    dense = (layer for layer in schemes if layer in hollow.names and not isinstance(layer.layout, ExpertsLayout))
+    planner.writer.aliases |= {layer.name: hollow.names[layer] for layer in dense}
     sizes = {layer: scheme.nbytes(*layer.shape, hollow.dtype) for layer, scheme in schemes.items()}
     if (needed := sum(sizes.values())) > (free := shutil.disk_usage(folder).free):
         raise MixedQError(f"The output needs {readable(needed)}, and the disk has {readable(free)} free. Make room.")

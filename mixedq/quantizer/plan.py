@@ -15,10 +15,11 @@ from mixedq.quantizer.source import Projection
 from mixedq.quantizer.writers.base import Form, Inexpressible, Writer, require
 from mixedq.recipe import Recipe, parse_scheme
 from mixedq.reports import fold
-from mixedq.schemes import FLOAT, LinearScheme, MoEScheme, fit_rotation
+from mixedq.schemes import E4M3, FLOAT, LinearScheme, MoEScheme, fit_rotation
 
 _OTHER_GROUPS = ("g32", "g128", "g16", "channel")
 _OTHER_MEMBERS = {"W8A8": ("W8A8_STATIC",), "W4A8": ("W4A8_AWQ",), "FP8": ("FP8_BLOCK", "FP8_STATIC")}
+_UNPORTABLE = "stock Transformers would get the output wrong, because {}. Leave out --portable"
 _SLOW_KERNELS = ("reference", "loop")
 
 
@@ -60,12 +61,28 @@ class Planner:
 
     def obstacle(self, scheme: LinearScheme, layer: Projection) -> str | None:
         """Why loaders other than mixedq would get the layer wrong."""
-        if isinstance(layer.layout, ExpertsLayout):
-            return self.writer.obstacle(scheme, layer.shape) or STOCK_EXPERTS
-        return self.writer.obstacle(scheme, layer.shape) or (STOCK_LINEARS if layer.layout.transposed else None)
+        is_expert = isinstance(layer.layout, ExpertsLayout)
+        if scheme.is_float:
+            return STOCK_EXPERTS if is_expert and layer.name == layer.layer else None
+        if obstacle := self.writer.obstacle(scheme, layer.shape):
+            return obstacle
+        if is_expert:  # Transformers converts only experts that the model's checkpoints store one by one
+            return None if layer.name == layer.layer and _is_stock_expert(scheme) else STOCK_EXPERTS
+        return STOCK_LINEARS if layer.layout.transposed else None
+
+    def obstacles(self, schemes: dict[Projection, LinearScheme]) -> dict[str, None]:
+        """The same for a whole model. Transformers takes all experts to have one scheme."""
+        found = [self.obstacle(scheme, layer) for layer, scheme in schemes.items()]
+        if len({scheme for layer, scheme in schemes.items() if isinstance(layer.layout, ExpertsLayout)}) > 1:
+            found.append(STOCK_EXPERTS)
+        obstacles = dict.fromkeys(filter(None, found))
+        if self.portable and obstacles:
+            raise RecipeError(f"This recipe cannot be followed: {_UNPORTABLE.format(next(iter(obstacles)))}.")
+        return obstacles
 
     def _fit(self, scheme: LinearScheme, layer: Projection) -> Form:
         if scheme.is_float:
+            require(not (self.portable and self.obstacle(scheme, layer)), _UNPORTABLE.format(STOCK_EXPERTS))
             return Form(FLOAT)
         try:
             form = self.writer.form(scheme, layer.shape)
@@ -73,7 +90,7 @@ class Planner:
             raise Inexpressible(f"{self.writer.name} {reason}. Choose another scheme or --format") from None
         require(self.calibrated or not needs_range(scheme), "its input scales are static. Give --calibration")
         obstacle = self.portable and self.obstacle(form.scheme, layer)
-        require(not obstacle, f"stock Transformers would get the output wrong, because {obstacle}. Drop --portable")
+        require(not obstacle, _UNPORTABLE.format(obstacle))
         if self.target and (packed := self._packed(self.target, form.scheme, layer)).kernel.name in _SLOW_KERNELS:
             reasons = "; ".join(f"{kernel}: {reason}" for kernel, reason in packed.choice.refusals.items())
             raise Inexpressible(f"{self.target.target} has no fast kernel for it ({reasons}). Choose another scheme")
@@ -96,6 +113,14 @@ class Planner:
                 f"The recipe leaves {layer.name} as {stored.name}, but {reason}. A rule such as "
                 f"'{layer.name.rpartition('.')[2]}=FLOAT' converts it."
             ) from None
+
+
+def _is_stock_expert(scheme: LinearScheme) -> bool:
+    """Transformers expands packed symmetric integers and FP8 by channel, and knows no other tensors."""
+    spec = scheme.weight
+    assert spec is not None
+    is_packed = spec.number.is_integer and (spec.number.bits == 4 or not scheme.activation)
+    return (is_packed or (spec.number == E4M3 and not spec.group)) and not spec.zero and not needs_range(scheme)
 
 
 def _members(text: str) -> Iterator[LinearScheme]:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from mixedq.engines.modules import find_layers
 from mixedq.errors import MixedQError
 from mixedq.layers import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from mixedq.quantizer.writers import CompressedTensorsWriter
@@ -22,7 +23,7 @@ from mixedq.quantizer.writers.base import Inexpressible, Writer, named
 from mixedq.schemes import Weight
 
 SHARD_BYTES = 2**30
-STOCK_EXPERTS = "its experts are quantized"
+STOCK_EXPERTS = "it stores experts in a way that they misread"
 STOCK_LINEARS = "it has layers that they do not quantize"
 
 
@@ -174,7 +175,14 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _export_model(model: Any, export: Export, is_transformers: bool) -> None:
-    replaced = set[str]()
+    replaced, biases = (
+        set[str](),
+        {name for name in model.state_dict() if name.endswith(".bias") and ".experts." not in name},
+    )
+    if is_transformers and (added := biases - _skeleton(model).state_dict().keys()):
+        raise MixedQError(
+            f"The model cannot be saved: {min(added)} comes from shifted smoothing, which the format lacks."
+        )
     for name, layer in model.named_modules():
         if isinstance(layer, QuantizedEmbedding):
             raise MixedQError(f"The embedding {name} is quantized, which no format holds. Leave it out of the recipe.")
@@ -190,7 +198,7 @@ def _export_model(model: Any, export: Export, is_transformers: bool) -> None:
         else:
             continue
         replaced.update(layer.state_dict(prefix=f"{name}."))
-    if not is_transformers or any(type(layer).__name__ == "Conv1D" for layer in _skeleton(model).modules()):
+    if not is_transformers or any(layout.transposed for _, _, layout in find_layers(_skeleton(model))):
         export.writer.obstacles[STOCK_LINEARS] = None
     floats = {name: tensor for name, tensor in model.state_dict().items() if name not in replaced}
     for name, origin in getattr(model, "all_tied_weights_keys", {}).items():

@@ -98,7 +98,9 @@ class CompressedTensorsWriter(Writer):
         # the engines only the fields of `weights`.
         suffix, guard = ("+mixedq", {"needs_mixedq": True}) if self.obstacles else ("", {})
         groups = {}
-        for index, kind in enumerate(sorted(members, key=lambda kind: -len(members[kind]))):
+        # The first group covers all that no other names. Transformers takes it for the experts'.
+        ranks = {kind: (any(".experts." in layer for layer in layers), len(layers)) for kind, layers in members.items()}
+        for index, kind in enumerate(sorted(members, key=ranks.__getitem__, reverse=True)):
             layout, spec, inputs, is_block = kind
             groups[f"group_{index}"] = {
                 "format": layout + suffix,
