@@ -76,11 +76,12 @@ class Microscaled(TritonLinear):
         if step.form.dot == "wide":
             return super().product(step, inputs)
         assert inputs.scales is not None
-        tensors, dtype = step.tensors, wide_type(step.problem, step.dtype)
+        tensors, is_mxfp4 = step.tensors, _kind(step.problem) == "MXFP4"  # that one gives bfloat16, and no bias
+        dtype = torch.bfloat16 if is_mxfp4 else wide_type(step.problem, step.dtype)
         scale_type = torch.float8_e4m3fn if "alpha" in tensors else torch.float8_e8m0fnu
         scales = inputs.scales.view(scale_type), tensors["scales"].view(scale_type)
         bias = None if step.bias is None else step.bias.to(dtype).contiguous()
-        early = self.package == "torch" and "ratios" not in tensors and _kind(step.problem) != "MXFP4"
+        early = self.package == "torch" and "ratios" not in tensors and not is_mxfp4
         y = self.call(
             inputs.data, tensors["codes"].view(inputs.data.dtype), scales, tensors, bias if early else None, dtype
         )

@@ -13,9 +13,22 @@ from mixedq.backends.cuda.device_weights import group_table, row_factors, scale_
 
 
 @triton.jit
-def _product(x, w, expert, rows, slots, live, height, depth, steps, F: tl.constexpr, T: tl.constexpr):
+def _slots(order, ids, tile, slot_count, T: tl.constexpr):
+    """A tile's slots, and which of them exist. They are read anew for each use, to free registers in between."""
+    slots = tile * T.m + tl.arange(0, T.m)
+    if ids is None:
+        live = slots < slot_count
+    else:
+        slots = tl.where(tl.arange(0, T.m) == 0, tile, -1) if order is None else tl.load(order + slots, volatile=True)
+        live = slots >= 0
+    return slots, live
+
+
+@triton.jit
+def _product(x, w, expert, rows, place, height, depth, steps, F: tl.constexpr, T: tl.constexpr):
     """float32 [rows, slots]: this program's share of the inputs, scaled. The first share has the constant terms."""
     TYPE: tl.constexpr = x.data.dtype.element_ty
+    slots, live = _slots(*place, T)
     tokens = (slots // x.repeats).to(tl.int64)
     first = tl.program_id(1) * steps
     columns = tl.arange(0, T.k)
@@ -41,6 +54,8 @@ def _product(x, w, expert, rows, slots, live, height, depth, steps, F: tl.conste
             sums = tl.dot(left, right, sums, out_dtype=sums.dtype)
     if F.dot == "int8" and F.bits == 4:
         sums >>= 4
+    slots, live = _slots(*place, T)
+    tokens = slots // x.repeats
     leading = (rows < height) & (tl.program_id(1) == 0)
     if x.zeros is not None:
         zeros = tl.load(x.zeros + tokens, live).to(tl.int32)
@@ -83,30 +98,26 @@ def gemm(
     breadth = tl.minimum(slot_tiles - band, 8)
     tile = band + within % breadth
     rows = within // breadth * T.n + tl.arange(0, T.n)
-    slots = tile * T.m + tl.arange(0, T.m)
-    if ids is None:
-        expert, live = tl.zeros((), tl.int64), slots < slot_count
-    else:
-        if order is None:
-            leader, slots = tile, tl.where(tl.arange(0, T.m) == 0, tile, -1)
-        else:
-            leader, slots = tl.load(order + tile * T.m), tl.load(order + slots)
-        expert, live = tl.load(ids + leader, leader >= 0, -1).to(tl.int64), slots >= 0
+    place, expert = (order, ids, tile, slot_count), tl.zeros((), tl.int64)
+    if ids is not None:
+        leader = tile if order is None else tl.load(order + tile * T.m)
+        expert = tl.load(ids + leader, leader >= 0, -1).to(tl.int64)
         if (expert < 0) | (expert >= experts):
             return
 
     if gate_w is not None:
-        gate = _product(gate_x, gate_w, expert, rows, slots, live, height, depth, steps, GATE_F, T)
+        gate = _product(gate_x, gate_w, expert, rows, place, height, depth, steps, GATE_F, T)
         if GATING.limit is not None:
             gate = tl.minimum(gate, GATING.limit)
         gate = (_activation(gate * GATING.alpha, GATING.function) * (1 / GATING.alpha)).to(out.dtype.element_ty)
-    y = _product(x, w, expert, rows, slots, live, height, depth, steps, F, T)
+    y = _product(x, w, expert, rows, place, height, depth, steps, F, T)
     if gate_w is not None:
         if GATING.limit is not None:
             y = tl.clamp(y, -GATING.limit, GATING.limit)
         y = gate.to(tl.float32) * (y + GATING.beta)
     elif GATING is not None:
         y = _activation(y, GATING.function)
+    slots, live = _slots(*place, T)
     if mixing is not None:
         y *= tl.load(mixing + slots, live).to(tl.float32)[None, :]
     places = (slots.to(tl.int64) * tl.num_programs(1) + tl.program_id(1))[None, :] * outputs + rows[:, None]

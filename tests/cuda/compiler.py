@@ -5,13 +5,23 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
+
+
+@cache
+def _read(kernel, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        folder = {"PATH": tool.rpartition("/")[0]}  # where it finds nvdisasm
+        return subprocess.check_output([tool, option, file.name], text=True, env=folder, stderr=subprocess.DEVNULL)
 
 
 @dataclass
@@ -21,14 +31,6 @@ class Compiled:
     def __str__(self):
         shapes = (str(value) for value in self.kernel.src.constants.values() if hasattr(value, "stages"))
         return " ".join([self.name, *shapes])
-
-    def _dump(self, option):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self.kernel.asm["cubin"])
-            file.flush()
-            tool = triton.knobs.nvidia.cuobjdump.path
-            folder = {"PATH": tool.rpartition("/")[0]}  # where it finds nvdisasm
-            return subprocess.check_output([tool, option, file.name], text=True, env=folder, stderr=subprocess.DEVNULL)
 
     @property
     def name(self):
@@ -40,12 +42,12 @@ class Compiled:
 
     @cached_property
     def resources(self):
-        return {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", self._dump("-res-usage"))}
+        return {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", _read(self.kernel, "-res-usage"))}
 
     @cached_property
     def code(self):
         """Each instruction's address and text, without its predicate."""
-        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?(.*?)\s*;", self._dump("-sass"))
+        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?(.*?)\s*;", _read(self.kernel, "-sass"))
         return [(int(address, 16), text) for address, text in lines]
 
     @property

@@ -1,7 +1,7 @@
 """Triton's interpreter, switched on for a block of code and made stricter.
 
-As shipped it rounds casts unlike a GPU, multiplies bfloat16 as integers and knows no PTX. Here torch does the casts, and
-the few PTX instructions that the kernels use follow the ISA's definition. An access outside the launch's tensors
+As shipped it rounds casts unlike a GPU, multiplies bfloat16 as integers and knows no PTX. Here torch does the casts,
+and the few PTX instructions that the kernels use follow the ISA's definition. An access outside the launch's tensors
 is an error, and a masked load without `other` gives NaN.
 """
 

@@ -123,6 +123,7 @@ def test_every_dense_layer(capability, name):
 @pytest.mark.parametrize("capability", [80, 90, 100])
 def test_other_types_modes_and_shapes(capability, name):
     compile_linear(capability, name, FP16, outputs=37, inputs=200)
+    compile_linear(capability, name, BF16, FIRST, outputs=1, inputs=1)
     compile_linear(capability, name, FP32)
     compile_linear(capability, name, BF16, as_float=True)
 

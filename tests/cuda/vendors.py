@@ -96,6 +96,7 @@ class Vendors:
         self.calls.append(kind)
         if kind == "mxfp4":  # torch's shape-only twin counts MXFP4's scales by bytes, unlike its CUDA code
             assert self.capability < 110 and a.dtype == torch.float4_e2m1fn_x2
+            assert bias is None and output_dtype == torch.bfloat16
             shown = a.new_empty(len(a), 2 * a.shape[1]), b.new_empty(b.shape[1], 2 * len(b)).T, *shown[2:]
         on_fake_cuda(_scaled_mm_v2, *shown)
         return finish(
