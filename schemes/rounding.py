@@ -12,8 +12,8 @@ from mixedq.schemes.weight import Weight
 # Rows are rounded a few at a time, so that the float32 temporaries stay in the processor's cache.
 _CPU_CHUNK = 2**18
 _DEVICE_CHUNK = 2**24
-# The codes that a group's largest value may be scaled to. Beyond -8 or 7, that value is clipped.
-_PEAK_CODES = (-7.0, -7.5, -8.0, -8.5, -9.0, -9.7, 7.0, 7.7)
+# The codes that a group's largest value may be scaled to. Beyond -8, that value is clipped.
+_PEAK_CODES = (-7.5, -8.0, -8.5, -9.0)
 _PEAK_CODES_PER_CHANNEL = (-8.0, -9.0, -10.0, -11.0, -12.5, -14.0, -16.0, -19.0)
 
 
@@ -63,8 +63,10 @@ def _scales(groups: Tensor, spec: WeightSpec) -> Tensor:
 
 
 def _search(groups: Tensor, number: Number, peak_codes: tuple[float, ...]) -> Tensor:
-    """Try each clipping, fit its scale by least squares, and keep the one with the least error.
+    """Try each clipping and keep the one with the least error.
 
+    The scale then keeps the group's length along itself: least squares would shrink every layer a little,
+    and that compounds.
     Scales take the sign that gives the largest value the longer, negative half of the codes.
     """
     low, high = groups.amin(-1), groups.amax(-1)
@@ -76,5 +78,5 @@ def _search(groups: Tensor, number: Number, peak_codes: tuple[float, ...]) -> Te
         torch.mul(unit, peak_code, out=codes).round_().clamp_(number.lowest, number.highest)
         torch.linalg.vector_norm(codes, dim=-1, out=squares[index])
         torch.sum(codes.mul_(unit), -1, out=products[index])
-    fitted = products / squares.square_().clamp_min_(1)
-    return peak * fitted.gather(0, (fitted * products).max(0, keepdim=True).indices)[0]
+    best = (products.square() / squares.square_().clamp_min_(1)).max(0, keepdim=True).indices
+    return peak * unit.square().sum(-1) / products.gather(0, best)[0].where(peak != 0, 1)
