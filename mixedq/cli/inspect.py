@@ -1,7 +1,10 @@
 """`mixedq inspect`."""
 
+import gc
 import json
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from typer import Exit, Option
@@ -12,6 +15,17 @@ from mixedq.errors import printable
 _SHOWN_PROBLEMS = 20
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Importing torch and listing layers make many objects and little garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_collector()
 def command(
     model: Model,
     recipe: RecipeText = None,

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 
 import torch
@@ -15,6 +16,9 @@ from mixedq.engines.transformers import _model_class, _quiet, _renames
 from mixedq.errors import MixedQError
 from mixedq.layouts import ExpertsLayout, LinearLayout
 from mixedq.loader import Loader
+
+Tensors = dict[str, torch.Tensor]
+Rename = Callable[[Tensors], Tensors]
 
 _WRONG_MODEL = "Check that config.json belongs to these weights, and download or export them again."
 
@@ -33,17 +37,33 @@ class Survey:
         self.experts = next((layout for *_, layout in self.layers if isinstance(layout, ExpertsLayout)), None)
 
     def shapes(self) -> dict[str, tuple[int, int]]:
-        """Outputs and inputs by the names that the layers would be stored under, with experts one by one."""
-        matrices, stacks = {}, defaultdict[ExpertsLayout, dict[str, torch.Tensor]](dict)
+        """Outputs and inputs by the layers' likely stored names, with experts one by one.
+
+        Transformers' way back to stored names can rename too much, such as a language model's `layers` along with
+        its vision tower's. The model's own names stand in where the description, or that word, fits them better.
+        """
+
+        def fit(rename: Rename) -> tuple[int, int]:
+            names = [name.removesuffix(".weight") for name in rename(self._matrices())]
+            describe = self.config.checkpoint.format.describe
+            return sum(describe(name) is None for name in names), any("layers." in name for name in names)
+
+        namings: list[Rename] = [partial(revert_weight_conversion, self.model), dict]
+        return self._shapes(max(namings, key=fit))
+
+    def _matrices(self) -> Tensors:
+        linear = ((name, layout) for name, _, layout in self.layers if isinstance(layout, LinearLayout))
+        return {f"{name}.weight": torch.empty(layout.outputs, layout.inputs, device="meta") for name, layout in linear}
+
+    def _shapes(self, rename: Rename) -> dict[str, tuple[int, int]]:
+        stacks = defaultdict[ExpertsLayout, Tensors](dict)
         for name, layer, layout in self.layers:
-            if isinstance(layout, LinearLayout):
-                matrices[f"{name}.weight"] = torch.empty(layout.outputs, layout.inputs, device="meta")
-            else:
+            if isinstance(layout, ExpertsLayout):
                 stacks[layout][f"{name}.down_proj"] = layer.down_proj.data[:1]
-        stored = revert_weight_conversion(self.model, matrices)
+        stored = rename(self._matrices())
         shapes = {name.removesuffix(".weight"): (matrix.shape[0], matrix.shape[1]) for name, matrix in stored.items()}
         for layout, samples in stacks.items():
-            for name in revert_weight_conversion(self.model, samples):
+            for name in rename(samples):
                 parent = re.sub(r"(\.experts\..*|\.\w+\.weight)$", "", name)
                 leaves = {"gate": "w1", "up": "w3", "down": "w2"} if ".w2." in name else {}
                 for index, (role, shape) in product(range(layout.experts), layout.shapes.items()):

@@ -131,6 +131,17 @@ def test_json_files_alone_give_the_same_schemes(tmp_path, name):
     assert quantized[0] == quantized[1]
 
 
+def test_exclusions_match_although_transformers_would_save_other_names(tmp_path):
+    text = {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 8}
+    description = {"quant_algo": "NVFP4", "ignore": ["language_model.model.layers.1.self_attn*", "vision_tower*"]}
+    write(tmp_path, config={"model_type": "kimi_k25", "text_config": text, "quantization_config": description})
+    layers = inspect(tmp_path)["layers"]
+    assert [row["scheme"] for name, row in layers.items() if name.endswith("o_proj") and "language" in name] == [
+        "NVFP4",
+        "FLOAT",
+    ]
+
+
 def test_an_unknown_model_gets_its_descriptions_rules(tmp_path):
     description = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["gate"]}
     layers = inspect(write(tmp_path, config={"model_type": "novel", "quantization_config": description}))["layers"]
