@@ -38,6 +38,7 @@ class AscendBackend(Backend):
             GroupedExperts("grouped", IntegerMatrix, WeightOnlyMatrix, FloatMatrix),
             GroupedExperts("grouped_weight_only", WeightOnlyMatrix, FloatMatrix),
             GroupedExperts("expand", ExpandedMatrix, FloatMatrix),
+            GroupedExperts("grouped_float", FloatMatrix),
         )
 
     def fingerprint(self) -> str:

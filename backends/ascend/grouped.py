@@ -201,12 +201,20 @@ class IntegerMatrix(WeightOnlyMatrix):
         return tensors | {"scales": bits, "assist": 8 * (sums.T * scales).sum(0)}
 
     def finish(self, stacks: Tensors) -> Tensors:
-        return stacks | {"codes": to_nz(stacks["codes"])}
+        return stacks | {"codes": to_nz(stacks["codes"].view(torch.int8))}
+
+    def _as_operand(self, data: Tensor) -> Tensor:
+        """Int4 is tiled and held as bytes, the type in which torch_npu can copy it, and passed as int32."""
+        return data.view(torch.int32) if self.numbers[0] == INT4 else data
 
     def plain(self, stacks: Tensors) -> Tensors:
         scales = stacks["scales"].view(len(stacks["scales"]), -1, self.problem.outputs)
         scales = scales.view(torch.float32)[..., ::2] if scales.dtype == torch.int64 else scales
-        return {"codes": to_nd(stacks["codes"]), "scales": scales, "offsets": torch.zeros_like(scales)}
+        return {
+            "codes": self._as_operand(to_nd(stacks["codes"])),
+            "scales": scales,
+            "offsets": torch.zeros_like(scales),
+        }
 
     def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return npu.npu_dynamic_quant(x, dst_type=torch.int8 if self.takes_int8 else torch.quint4x2)
@@ -216,14 +224,14 @@ class IntegerMatrix(WeightOnlyMatrix):
         operands = {"scale": stacks["rounded" if rounded else "scales"], "per_token_scale": scales}
         if "assist" in stacks:
             operands["bias"] = stacks["assist"]
-        return groups.matmul(x, stacks["codes"], self.dtype, **operands)
+        return groups.matmul(x, self._as_operand(stacks["codes"]), self.dtype, **operands)
 
     def swiglu(self, x: Tensor, scales: Tensor, groups: Groups, stacks: Tensors) -> tuple[Tensor, Tensor]:
         """The gate and up projections, SwiGLU, and its result's int8 codes and scales."""
         if not self._fuses:
             y = self.multiply_codes(x, scales, groups, stacks)
             return npu.npu_dequant_swiglu_quant(y, activate_left=True, quant_mode=1)
-        assist = [stacks["assist"]] if "assist" in stacks else None
+        codes, assist = self._as_operand(stacks["codes"]), [stacks["assist"]] if "assist" in stacks else None
         return npu.npu_grouped_matmul_swiglu_quant_v2(
-            x, [stacks["codes"]], [stacks["scales"].squeeze(1)], scales, **groups.arguments, weight_assist_matrix=assist
+            x, [codes], [stacks["scales"].squeeze(1)], scales, **groups.arguments, weight_assist_matrix=assist
         )

@@ -59,14 +59,11 @@ def fills_tiles(rows: int, row_bytes: int) -> bool:
 
 
 def to_nz(codes: Tensor) -> Tensor:
-    """Tile int8 or packed int4 codes as bytes, if they fill whole tiles."""
-    data = codes.view(torch.int8)
-    return npu.npu_format_cast(data, NZ).view(codes.dtype) if fills_tiles(*data.shape[-2:]) else codes
+    """Tile bytes, if they fill whole tiles."""
+    return npu.npu_format_cast(codes, NZ) if fills_tiles(*codes.shape[-2:]) else codes
 
 
 def to_nd(codes: Tensor) -> Tensor:
-    if codes.dtype == torch.int32:
-        return npu.npu_format_cast(codes.view(torch.int8), ND).view(torch.int32)
     return npu.npu_format_cast(codes, ND)
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -62,13 +63,13 @@ class OperatorKernel(LinearKernel):
 
     def pack(self, problem: LinearProblem, weight: Weight) -> Tensors:
         tensors = prefixed("kept", kept_tensors(weight)) | self.pack_input(problem, weight)
-        for prefix, rows in _tiles(problem):
+        for prefix, rows in _tiles(problem.outputs):
             tensors |= prefixed(prefix, self.pack_tile(problem, weight.rows(rows), tensors))
         return tensors
 
     def unpack(self, problem: LinearProblem, tensors: Tensors) -> Weight:
         kept, tiles = under("kept", tensors), []
-        for prefix, rows in _tiles(problem):
+        for prefix, rows in _tiles(problem.outputs):
             row_scales = kept["row_scales"][rows] if "row_scales" in kept else None
             tile = under(prefix, tensors) | ({} if row_scales is None else {"row_scales": row_scales})
             own = self.unpack_tile(replace(problem, outputs=rows.stop - rows.start), tile)
@@ -77,19 +78,25 @@ class OperatorKernel(LinearKernel):
         return Weight(problem.scheme, **restored(problem.scheme, whole | kept))
 
     def bind(self, problem: LinearProblem) -> LinearRunner:
-        tiles, quantizes = _tiles(problem), self.rounding(problem) is not Rounding.NONE
+        quantizes = self.rounding(problem) is not Rounding.NONE
         floats = Staged(Expand()) if Staged.helps(problem) else Expand()
 
         def runner(x: Tensor, bias: Tensor | None, tensors: Tensors, float_activations: bool) -> Tensor:
             if float_activations and quantizes:  # no operator reads tiled weights outside a compiled graph
                 return floats.bind(problem)(x, bias, floats.pack(problem, self.unpack(problem, tensors)), True)
-            inputs, parts = self.quantize(problem, x.view(-1, problem.inputs), tensors), []
-            for prefix, rows in tiles:
-                own = bias[rows] if bias is not None and len(tiles) > 1 else bias
-                parts.append(self.multiply(problem, inputs, under(prefix, tensors), own, rows.stop - rows.start))
-            return side_by_side(parts).to(x.dtype).contiguous().view(*x.shape[:-1], problem.outputs)
+            y = self.multiply_tiles(problem, self.prepare(problem, x.view(-1, problem.inputs), tensors), bias, tensors)
+            return y.to(x.dtype).view(*x.shape[:-1], problem.outputs)
 
         return runner
+
+    def multiply_tiles(self, problem: LinearProblem, x: Quantized, bias: Tensor | None, tensors: Tensors) -> Tensor:
+        parts = [
+            self.multiply(
+                problem, x, under(prefix, tensors), None if bias is None else bias[rows], rows.stop - rows.start
+            )
+            for prefix, rows in _tiles(problem.outputs)
+        ]
+        return side_by_side(parts).contiguous()
 
     @abstractmethod
     def refuses(self, problem: LinearProblem, weight: WeightSpec, activation: ActivationSpec | None) -> str | None:
@@ -99,7 +106,7 @@ class OperatorKernel(LinearKernel):
         return False
 
     def pack_input(self, problem: LinearProblem, weight: Weight) -> Tensors:
-        """What `quantize` needs."""
+        """What `prepare` needs."""
         return {}
 
     @abstractmethod
@@ -110,7 +117,7 @@ class OperatorKernel(LinearKernel):
         """The codes, and any scales and zero points of groups. They may be padded."""
 
     @abstractmethod
-    def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized: ...
+    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized: ...
 
     @abstractmethod
     def multiply(self, problem: LinearProblem, x: Quantized, tile: Tensors, bias: Tensor | None, n: int) -> Tensor:
@@ -161,7 +168,7 @@ class Dynamic(OperatorKernel):
     def unpack_tile(self, problem: LinearProblem, tile: Tensors) -> Tensors:
         return {"codes": unpacked(tile["codes"]) if _number(problem) == INT4 else to_nd(tile["codes"]).T}
 
-    def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
+    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
         x = _transformed(problem, x, tensors)
         if "ratio" in tensors:
             left, right, ratio = tensors["left"], tensors["right"], tensors["ratio"].tolist()
@@ -181,6 +188,21 @@ class Dynamic(OperatorKernel):
         codes = codes.T if _number(problem) == INT4 else codes
         y = npu.npu_quant_matmul(x[0], codes, tile["scales"], pertoken_scale=x[1], output_dtype=dtype)[:, :n]
         return y if bias is None else y.add_(bias)
+
+    def takes_codes(self, problem: LinearProblem) -> bool:
+        return _number(problem) != INT4
+
+    def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
+        codes, scales = self.prepare(problem, x, tensors)
+        assert scales is not None
+        return codes, scales[:, None]
+
+    def run_on_codes(
+        self, problem: LinearProblem, codes: Tensor, scales: Tensor | None, bias: Tensor | None, tensors: Tensors,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        assert scales is not None
+        return self.multiply_tiles(problem, (codes, scales[:, 0]), bias, tensors).to(dtype)
 
 
 class Static(OperatorKernel):
@@ -218,7 +240,7 @@ class Static(OperatorKernel):
     def unpack_tile(self, problem: LinearProblem, tile: Tensors) -> Tensors:
         return {"codes": to_nd(tile["codes"]) if _is_310p(problem) else to_nd(tile["codes"]).T}
 
-    def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
+    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
         factors, block = tensors["factors"], problem.scheme.transform.hadamard
         x = transform(x, tensors.get("kept_smooth") if block else None, block, factors.dtype)
         return npu.npu_quantize(x, factors, tensors["offsets"], torch.qint8, -1, False), None
@@ -261,7 +283,7 @@ class Microscaled(OperatorKernel):
         codes = unpack_bits(to_nd(tile["codes"]), 4) if _number(problem) == E2M1 else tile["codes"]
         return {"codes": codes, "scales": tile["scales"].flatten(1)[:, : -(-problem.inputs // _BLOCK)]}
 
-    def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
+    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
         x = padded(_transformed(problem, x, tensors), 2 * _BLOCK)
         if _number(problem) == E4M3 or _is_mixed(problem):
             return npu.npu_dynamic_mx_quant(x, dst_type=E4M3.dtype)
@@ -308,7 +330,7 @@ class WeightOnly(OperatorKernel):
         scales = tile["scales"][:, : problem.outputs]
         return {"codes": codes} | group_tensors(problem.scheme, scales, tile.get("offsets"), tile.get("row_scales"))
 
-    def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
+    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
         return _transformed(problem, x, tensors), None
 
     def multiply(self, problem: LinearProblem, x: Quantized, tile: Tensors, bias: Tensor | None, n: int) -> Tensor:
@@ -325,10 +347,10 @@ class WeightOnly(OperatorKernel):
         return _number(problem) == INT8 and not group_size(problem)
 
 
-def _tiles(problem: LinearProblem) -> list[tuple[str, slice]]:
-    step = _TILE if problem.outputs > _LONGEST else problem.outputs
-    starts = range(0, problem.outputs, step)
-    return [(f"tile{index}", slice(start, min(start + step, problem.outputs))) for index, start in enumerate(starts)]
+@cache
+def _tiles(outputs: int) -> list[tuple[str, slice]]:
+    step = _TILE if outputs > _LONGEST else outputs
+    return [(f"tile{start // step}", slice(start, min(start + step, outputs))) for start in range(0, outputs, step)]
 
 
 def _transformed(problem: LinearProblem, x: Tensor, tensors: Tensors) -> Tensor:
