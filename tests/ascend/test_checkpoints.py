@@ -5,14 +5,17 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import mixedq
 from mixedq.backends.kernel import Rounding
-from mixedq.layers import QuantizedLinear, QuantizedModule, Split
-from mixedq.schemes import Weight
+from mixedq.backends.samples import random_inputs, random_routing
+from mixedq.layers import QuantizedExperts, QuantizedLinear, QuantizedModule, Split
+from mixedq.layers.split import split_expert
+from mixedq.schemes import Expert, Weight, mix
 from tests.ascend.test_linear import as_the_chip_rounds
 from tests.exported import DIFFUSION, EXPORTED, relative_error
 
@@ -63,6 +66,22 @@ def by_slices(weight, x):
     return weight.linear(x * first) + replace(weight, bias=None).linear(x * ~first)
 
 
+def check_experts_over_two_ranks(layer, dtype):
+    weights, count = layer.unpack(), layer.num_experts
+    experts = [Expert(*(weights[f"{index}.{role}"] for role in ("gate", "up", "down"))) for index in range(count)]
+    x, routing = random_inputs(8, experts[0].up.shape[1], dtype), random_routing(8, count, 2)
+    splits = [Split(rank, 2) for rank in range(2)]
+    got = sum(QuantizedExperts.of(*experts, dtype=dtype, split=split)(x, *routing).float() for split in splits)
+
+    def sliced(index, rows, as_float):
+        shares = filter(None, (split_expert(experts[index], index, split) for split in splits))
+        return sum(share.forward(rows, layer.gating, as_float) for share in shares)
+
+    native, floating = (mix(x, *routing, partial(sliced, as_float=mode)) for mode in (False, True))
+    want = floating if stays_float(layer.parts[0]) else native
+    assert relative_error(got, want) < 0.012 + 0.8 * relative_error(want, floating)  # as in test_experts.py
+
+
 @pytest.mark.parametrize(("arch", "dtype", "name"), RUNS, ids=str)
 def test_outputs_meet_the_limits(chip, arch, dtype, name):
     chip(arch)
@@ -98,6 +117,9 @@ def test_outputs_meet_the_limits(chip, arch, dtype, name):
         if part.kernel.name == "dynamic" and not weight.scheme.transform.spans_input:
             want = by_slices(weight, x)
         assert relative_error(total, want) < limit, f"{layer_name} over two ranks"
+
+    for experts in (module for module in modules if isinstance(module, QuantizedExperts)):
+        check_experts_over_two_ranks(experts, dtype)
 
     for module in modules:
         module.float_activations = True

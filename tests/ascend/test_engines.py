@@ -99,7 +99,7 @@ def test_sglang_serves(outcome, name, options):
     check_logits(outcome("sglang", **serving(name, **options)), name)
 
 
-@pytest.mark.parametrize(("name", "options"), cases(MODELS | VLLM_MODELS, MORE_MODELS))
+@pytest.mark.parametrize(("name", "options"), cases(MODELS, MORE_MODELS | VLLM_MODELS))
 def test_vllm_ascend_serves(outcome, name, options):
     result = outcome("vllm_ascend", **serving(name, **options))
     check_logits(result["logits"], name)
@@ -162,7 +162,7 @@ def test_expert_calls_match_sglang(outcome, scheme):
     assert (result["broken"], result["distance"] < 0.02) == ([], True)
 
 
-@pytest.mark.parametrize("kind", ["w8a8", "w4a8"])
+@pytest.mark.parametrize("kind", ["w8a8", pytest.param("w4a8", marks=pytest.mark.full)])
 def test_expert_calls_match_vllm_ascend(outcome, kind):
     ours, theirs = (
         outcome("vllm_ascend", **serving(f"modelslim/moe_{kind}", quantization=name)) for name in ("mixedq", "ascend")

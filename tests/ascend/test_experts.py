@@ -141,6 +141,17 @@ def test_expansion_is_bounded_and_decoding_expands_only_its_experts(chip, monkey
         assert {(shape[0], torch.Size(shape).numel()) for shape in shapes} == {(experts, expand.CHUNK)}
 
 
+@pytest.mark.parametrize("scheme", [W8A8, W4A4], ids=["W8A8", "W4A4"])
+def test_experts_with_their_own_matrices_run_one_by_one(chip, scheme):
+    chip("a2")
+    expert = random_expert(MoEScheme(*[scheme.with_transform(kronecker=True)] * 3), 256, 64)
+    layer, x = QuantizedExperts.of(expert, dtype=torch.float16), random_inputs(8, 256, torch.float16)
+    native, floating = (expert.forward(x, Gating(), mode) for mode in (False, True))
+    got = layer(x, torch.zeros(8, 1, dtype=torch.int32), torch.ones(8, 1))
+    assert layer.parts[0].kernel.name == "loop"
+    assert relative_error(got, native) < 0.8 * relative_error(native, floating)
+
+
 def test_the_report_says_what_stays_float(chip):
     chip("a2")
     grouped = MoEScheme(W8A8, W8A8, linear_scheme("W4A4_DYNAMIC"))

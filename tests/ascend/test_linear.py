@@ -77,7 +77,7 @@ def check(weight, dtype, tokens=24):
 
 
 @pytest.mark.parametrize("name", SCHEMES)
-@pytest.mark.parametrize("arch", CHIPS)
+@pytest.mark.parametrize("arch", ["a2", pytest.param("a3", marks=pytest.mark.full), "a5", "310p"])
 def test_every_scheme_on_every_chip(chip, arch, name):
     chip(arch)
     for dtype in (torch.float16,) if arch == "310p" else (torch.bfloat16, torch.float16):

@@ -41,8 +41,9 @@ def _with_norm_biases(original: Callable[..., Any], *arguments: Any, **options: 
     from mixedq.engines.serving.session import current
 
     model, session = original(*arguments, **options), current()
-    for norm in session.audit.biased_norms(model).values() if session else ():
+    norms: dict[str, Any] = session.audit.biased_norms(model) if session else {}
+    for norm in norms.values():
         if hasattr(norm, "_bias_weight_loader"):
             norm.bias = torch.nn.Parameter(torch.zeros_like(norm.weight), requires_grad=False)
-            norm.bias.weight_loader = norm._bias_weight_loader
+            vars(norm.bias).update(weight_loader=norm._bias_weight_loader)
     return model
