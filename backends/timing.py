@@ -59,8 +59,9 @@ def seconds_per_call(
 
     sample(1)  # may compile
     repeats = int(_SHORTEST_SAMPLE / sample(1)) + 1
-    end, samples = perf_counter() + seconds, []
-    while len(samples) < 3 or perf_counter() < end:
+    end = perf_counter() + seconds
+    samples = [sample(repeats) for _ in range(3)]
+    while perf_counter() < end:
         samples.append(sample(repeats))
     return statistics.median(samples) / count
 

@@ -37,6 +37,10 @@ def _product(x, w, expert, rows, place, height, depth, steps, F: tl.constexpr, T
         copies = tl.zeros((1, max(2 * rows.shape[0] // slots.shape[0], 1)), tl.int32)
         token_scales = x.scales + tokens[:, None] * (depth // T.k) + copies
     sums = tl.zeros((rows.shape[0], slots.shape[0]), tl.int32 if F.dot == "int8" else tl.float32)
+    leading = (rows < height) & (tl.program_id(1) == 0)
+    if x.zeros is not None:  # taken off first, while registers are free
+        zeros = tl.load(x.zeros + tokens, live).to(tl.int32) * (16 if F.bits == 4 else 1)
+        sums -= tl.load(w.sums + expert * height + rows, leading, 0)[:, None] * zeros[None, :]
     last = tl.minimum(first + steps, depth // T.k)
     tl.assume(last > first)
     for step in tl.range(first, last, num_stages=T.stages):  # said here, it also prefetches the scales of sums
@@ -56,10 +60,6 @@ def _product(x, w, expert, rows, place, height, depth, steps, F: tl.constexpr, T
         sums >>= 4
     slots, live = _slots(*place, T)
     tokens = slots // x.repeats
-    leading = (rows < height) & (tl.program_id(1) == 0)
-    if x.zeros is not None:
-        zeros = tl.load(x.zeros + tokens, live).to(tl.int32)
-        sums -= tl.load(w.sums + expert * height + rows, leading, 0)[:, None] * zeros[None, :]
     y = sums.to(tl.float32) * row_factors(w, expert, rows, height, depth, F)[:, None]
     if x.scales is not None and F.family != "blocks":
         y *= tl.load(x.scales + tokens * x.stride, live)[None, :]

@@ -1,6 +1,8 @@
 """Every kernel that takes a scheme, against the reference. Nothing is taken from the cache of passed checks."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +21,7 @@ from mixedq.schemes import LinearScheme, MoEScheme, Weight, fit_rotation, linear
 # Aligned, so that vendors' operators take part, and deep enough to be split along K.
 OUTPUTS, INPUTS = 256, 2048
 EXPERTS, HIDDEN, WIDTH = 4, 256, 256
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,11 @@ class Check:
     layer: str  # linear or experts
     kernel: str
     in_graph: bool
-    run: Callable[[], None]  # raises unless the kernel is right
+    test: Callable[[bool], None]  # with or without the graph
+
+    def run(self) -> None:
+        """Raise unless the kernel is right."""
+        self.test(self.in_graph)
 
 
 def every_scheme() -> list[LinearScheme]:
@@ -54,16 +61,25 @@ def checks(backend: Backend, schemes: Iterable[LinearScheme], dtype: torch.dtype
         bank = backend.create_moe_weights(MoEScheme(scheme, scheme, scheme), EXPERTS, HIDDEN, WIDTH, dtype)
         for kernel in [each for each in bank.choice.kernels if not isinstance(each, ExpertLoop)] or [bank.kernel]:
             in_graph = has_graphs(device) and not isinstance(kernel, ExpertLoop)
-            run = partial(_check_experts, kernel, bank.problem, device, in_graph)
+            run = partial(_check_experts, kernel, bank.problem, device)
             yield Check(scheme, "experts", kernel.name, in_graph, run)
 
 
-def _check_linear(kernel: LinearKernel, problem: LinearProblem, device: torch.device) -> None:
+def compile_ahead(planned: Iterable[Check], seconds: float) -> None:
+    """Compile on all cores, which only Triton allows. Graphs cannot be captured meanwhile, so verdicts come later."""
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        wait([pool.submit(check.test, False) for check in planned], seconds)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _check_linear(kernel: LinearKernel, problem: LinearProblem, device: torch.device, in_graph: bool) -> None:
     weight = as_exported(random_weight(problem.scheme, problem.outputs, problem.inputs))
     tensors, run = kernel.pack(problem, weight.to(device)), kernel.bind(problem)
     prove_linear(kernel, problem, weight.to(device), tensors, problem.outputs)
     _same_weight(kernel.unpack(problem, tensors), weight)
-    for tokens in kernel.regimes(problem) if has_graphs(device) else ():
+    for tokens in kernel.regimes(problem) if in_graph else ():
         first, second = (random_inputs(tokens, problem.inputs, problem.dtype, seed).to(device) for seed in (0, 1))
         _same_in_graph(lambda x: run(x, None, tensors, False), [first], [second])
 
@@ -81,7 +97,7 @@ def _check_experts(kernel: MoEKernel, problem: MoEProblem, device: torch.device,
         return [tensor.to(device) for tensor in (x, *random_routing(tokens, EXPERTS, 2, seed))]
 
     for tokens in kernel.regimes(problem) if in_graph else ():
-        _same_in_graph(lambda *given: run(*given, tensors, False), inputs(tokens, 0), inputs(tokens, 1))  # type: ignore[call-arg, arg-type]
+        _same_in_graph(lambda *given: run(*given, tensors, False), inputs(tokens, 0), inputs(tokens, 1))  # type: ignore[call-arg]
 
 
 def _same_weight(got: Weight, want: Weight) -> None:

@@ -54,7 +54,8 @@ def command(
     shapes = list(dict.fromkeys(map(_parse_shape, shape or (_CPU_SHAPES if on_cpu else _SHAPES).split())))
     planned = _plan(backend, float_type, shapes, scheme or (_CPU_HEADLINE if on_cpu else _HEADLINE).split(), not scheme)
     outcomes = attempts("Timing", [partial(entry.measure, counts) for entry in planned], seconds)
-    rows, floats = [], {}
+    rows: list[dict] = []
+    floats: dict[Shape, list[float] | None] = {}
     for entry, outcome in sorted(zip(planned, outcomes, strict=True), key=lambda pair: shapes.index(pair[0].shape)):
         base, times = floats.setdefault(entry.shape, outcome.value), outcome.value or []
         rows.append(

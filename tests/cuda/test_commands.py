@@ -54,6 +54,17 @@ def test_selftest_names_a_wrong_kernel_and_goes_on(emulate, monkeypatch):
     assert "triton on W8A16 (linear): it is off by 0.1 on 1 tokens" in result.stdout
 
 
+def test_compiling_ahead_captures_no_graph_and_gives_no_verdict():
+    seen = []
+
+    def test(in_graph):
+        seen.append(in_graph)
+        raise checks.Disagreement
+
+    checks.compile_ahead([checks.Check(registry()["W8A16"], "linear", "triton", True, test)] * 3, 60)
+    assert seen == [False] * 3
+
+
 def test_the_graph_check_notices_a_value_read_on_the_host(monkeypatch):
     def capture(call, device):
         result = call()
