@@ -48,9 +48,7 @@ class Audit:
         self.config, self.setting = config, setting
         self._blocks: dict[str, set[int]] = {}
         self._unchecked = Patterns(((pattern, None) for pattern in setting.unchecked), floating=True)
-
-    def start(self) -> None:
-        folder = self.config.checkpoint.folder
+        folder = config.checkpoint.folder
         if self.setting.feeds_draft and folder.has("optional/quarot.safetensors"):
             raise MixedQError(
                 f"{folder.location} is rotated by QuaRot, so a draft model would get hidden states that it cannot "
@@ -82,12 +80,14 @@ class Audit:
             if (stored := checkpoint.layers.get(find(name) or "", {}).get("bias"))
         }
 
-    def require_match(self, unwritten: list[str], unread: list[str]) -> None:
+    def require_match(self, unwritten: list[str], reads: dict[str, bool]) -> None:
         """Raise for the model's parameters that are not stored, and for stored tensors that it has no place for."""
         elsewhere = (name for name in self.config.checkpoint.infos if not self.is_here(name))
+        loaded = {block_of(name) for name, is_read in reads.items() if is_read} - {None}
+        unread = (name for name, is_read in reads.items() if not is_read)
         problems = [
             *(f"the tensor {name} is missing" for name in unwritten if self._is_missing(name)),
-            *(f"the tensor {name} is surplus" for name in unread if self._is_surplus(name)),
+            *(f"the tensor {name} is surplus" for name in unread if self._is_surplus(name, block_of(name) in loaded)),
             *(f"the tensor {name} is surplus" for name in elsewhere if self._is_past_the_end(name)),
         ]
         if problems:
@@ -130,14 +130,13 @@ class Audit:
         )
         return not (is_stored or is_shared or name in self._unchecked)
 
-    def _is_surplus(self, name: str) -> bool:
+    def _is_surplus(self, name: str, is_in_loaded_block: bool) -> bool:
         if self.setting.is_draft or name in self._unchecked or _OPTIONAL.search(name):
             return False
         if self.setting.refuses_surplus and not name.endswith(".bias"):
             return False
-        block = block_of(name)
         has_towers = any(key in self.config.checkpoint.config for key in ("vision_config", "audio_config"))
-        return (block is not None and block[0] in self._blocks) or not (has_towers or self.setting.is_stage)
+        return is_in_loaded_block or not (has_towers or self.setting.is_stage)
 
     def _is_past_the_end(self, name: str) -> bool:
         """A decoder layer that neither another stage nor a draft would take."""

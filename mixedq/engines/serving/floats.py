@@ -19,7 +19,7 @@ def block_of(name: str) -> tuple[str, int] | None:
 class _Watched(Tensor):
     """Notes that its values were read, in whichever thread and under whichever name."""
 
-    unread: dict[str, None]
+    reads: dict[str, bool]
     stored_name: str
 
     @classmethod
@@ -29,16 +29,16 @@ class _Watched(Tensor):
         if not isinstance(result, int | torch.Size | torch.dtype | torch.device):
             for tensor in torch.utils._pytree.tree_leaves((args, kwargs)):
                 if isinstance(tensor, cls):
-                    tensor.unread.pop(tensor.stored_name, None)
+                    tensor.reads[tensor.stored_name] = True
         return result
 
 
-def watch(stream: Iterable[tuple[str, Tensor]], unread: dict[str, None]) -> Iterator[tuple[str, Tensor]]:
-    """Pass tensors on, and keep in `unread` the names of those that nobody looks into."""
+def watch(stream: Iterable[tuple[str, Tensor]], reads: dict[str, bool]) -> Iterator[tuple[str, Tensor]]:
+    """Pass tensors on, and keep in `reads` whether anybody has looked into each."""
     for name, tensor in stream:
         watched = tensor.as_subclass(_Watched)
-        watched.unread, watched.stored_name = unread, name
-        unread[name] = None
+        watched.reads, watched.stored_name = reads, name
+        reads[name] = False
         yield name, watched
 
 

@@ -90,7 +90,6 @@ class Session:
         if ".".join(setting.version.split(".")[:2]) not in setting.tested:
             tested = ", ".join(setting.tested)
             setting.logger.warning("mixedq is tested with %s %s, not %s.", setting.engine, tested, setting.version)
-        self.audit.start()
         self.rename(_vision_name)
 
     def rename(self, rename: Callable[[str], str | None]) -> None:
@@ -202,12 +201,12 @@ class Session:
         return {*(loaded or ()), *(name for name, parameter in self.model.named_parameters() if parameter in own)}
 
     def _first_load(self) -> Any:
-        checkpoint, unread = self.config.checkpoint, dict[str, None]()
+        checkpoint, reads = self.config.checkpoint, dict[str, bool]()
         if not checkpoint.infos:
             raise CheckpointError(next(checkpoint.problems()))
         with unwritten(self.model) as missing:
-            loaded = self._load_checkpoint(checkpoint, unread)
-        self.audit.require_match(missing, list(unread))
+            loaded = self._load_checkpoint(checkpoint, reads)
+        self.audit.require_match(missing, reads)
         self._loaded()
         return loaded
 
@@ -230,7 +229,7 @@ class Session:
             )
         return loaded
 
-    def _load_checkpoint(self, checkpoint: Checkpoint, unread: dict[str, None]) -> Any:
+    def _load_checkpoint(self, checkpoint: Checkpoint, reads: dict[str, bool]) -> Any:
         """The model's own tensors go first, and with them the stand-ins that tell each layer's rows."""
         self.loader.restart()
         self.loader.checkpoint = checkpoint
@@ -238,20 +237,20 @@ class Session:
             name for layer, parts in checkpoint.layers.items() if self.loader.claimed(layer) for name in parts.values()
         }
         needed = {name for name in self.loader.needed() if name in claimed or self.audit.is_here(name)}
-        loaded = self._pass_on(self.loader.feed(checkpoint.read(needed - claimed)), unread)
+        loaded = self._pass_on(self.loader.feed(checkpoint.read(needed - claimed)), reads)
         late = list(self.loader.feed(checkpoint.read(needed & claimed)))
         assert not late, "no tensor serves both a claimed layer and a float one"
         self.loader.finish()
         self._copy_biases()
         return loaded
 
-    def _pass_on(self, floats: Iterator[tuple[str, Tensor]], unread: dict[str, None]) -> Any:
+    def _pass_on(self, floats: Iterator[tuple[str, Tensor]], reads: dict[str, bool]) -> Any:
         stand_ins = () if self._rows_known else chain.from_iterable(rows.stand_ins() for rows in self._rows.values())
         last = ""
 
         def stream() -> Stream:
             nonlocal last
-            for name, tensor in chain(stand_ins, watch(self._without_norm_biases(floats), unread)):
+            for name, tensor in chain(stand_ins, watch(self._without_norm_biases(floats), reads)):
                 last = name
                 yield name, tensor
             last = ""
