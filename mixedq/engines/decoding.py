@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from itertools import chain
 from typing import Any
 from weakref import ref
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from mixedq.backends.base import disabled_kernels
+from mixedq.backends.base import disabled_kernels, logger
 from mixedq.backends.cpu.kernels import VectorExperts, VectorLinear
 from mixedq.layers import QuantizedExperts, QuantizedLinear, QuantizedModule
 from mixedq.layers.step import set_float_step
@@ -35,7 +36,7 @@ def speed_up_decoding(model: nn.Module) -> None:
             vars(module).setdefault("forward", _LayerForward(module, proven))
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     if type(head) is nn.Linear:
-        vars(head).setdefault("forward", _HeadForward(head))
+        vars(head).setdefault("forward", _HeadForward(head, proven))
 
 
 def _is_one_token(x: Any) -> bool:
@@ -48,61 +49,70 @@ def _is_one_token(x: Any) -> bool:
 class _Forward:
     """Stands in for one module's `forward`. A strong reference back would keep a deleted model's memory."""
 
-    def __init__(self, module: nn.Module, shared: Any = None) -> None:
+    def __init__(self, module: nn.Module, proven: set[object]) -> None:
         self.module: Callable[[], Any] = ref(module)
-        self.shared = shared
+        # A pass speaks for the model's other layers. A failure does not: it may be a near tie between experts.
+        self.proven, self.failed = proven, set[object]()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), (self.module(), self.shared)
+        return type(self), (self.module(), set())
+
+    def passes(self, kind: object, both: Callable[[], tuple[Tensor, Tensor]]) -> bool:
+        """The first-use check. `both` gives the compiled result and the model's own."""
+        if kind not in self.proven and kind not in self.failed:
+            try:
+                got, want = both()
+                failure = None if (got - want).norm() <= _TOLERANCE * want.norm() else "it gave another result"
+            except Exception as error:  # compilers raise anything
+                failure = repr(error)
+            if failure:
+                logger.info("mixedq: a %s decodes by its own code: %s.", type(self.module()).__name__, failure)
+            (self.failed if failure else self.proven).add(kind)
+        return kind in self.proven and kind not in self.failed
 
 
 class _HeadForward(_Forward):
     def __call__(self, input: Tensor) -> Tensor:
-        weight, bias = self.module().weight, self.module().bias
+        weight, bias, own = self.module().weight, self.module().bias, nn.functional.linear
         if _is_one_token(input) and bias is None and type(weight) is nn.Parameter and weight.is_contiguous():
             from mixedq.backends.cpu.decoder import LANES, float_projection
 
-            size = weight.shape[1]
-            if weight.is_cpu and (weight.dtype, size) == (input.dtype, input.numel()) and size % LANES == 0:
-                return float_projection(input, weight)
-        return nn.functional.linear(input, weight, bias)
+            fits = weight.is_cpu and (weight.dtype, weight.shape[1]) == (input.dtype, input.numel())
+            if fits and not input.numel() % LANES:
+                compiled = partial(float_projection, input, weight)
+                if self.passes(input.dtype, lambda: (compiled().float(), own(input, weight).float())):
+                    return compiled()
+        return own(input, weight, bias)
 
 
 class _LayerForward(_Forward):
-    """`shared` is the set of the kinds of step that the model's layers have proven."""
-
     bound: "_Bound | None" = None
 
     def __call__(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        if _is_one_token(hidden_states) and not arguments and options.get("attention_mask") is None:
+        x, layer = hidden_states, self.module()
+        if _is_one_token(x) and not arguments and options.get("attention_mask") is None:
             if (bound := self.bound) is None or bound.is_stale():
-                self.bound = bound = _Bound(self.module())
-            if (held := bound.cache_layer(hidden_states, options)) is not None and self._prove(
-                bound, hidden_states, options
-            ):
-                return bound.run(hidden_states, options["position_embeddings"], held)
-        elif self.bound and not hidden_states.is_cpu:
+                self.bound = bound = _Bound(layer)
+            if (held := bound.cache_layer(x, options)) is not None:
+                kind = x.dtype, bound.description.routing is None
+                if self.passes(kind, partial(_compare, layer, bound, x, options)):
+                    return bound.run(x, options["position_embeddings"], held)
+        elif self.bound and not x.is_cpu:
             self.bound = None  # the model has moved, and its CPU weights can go
-        return type(self.module()).forward(self.module(), hidden_states, *arguments, **options)
+        return type(layer).forward(layer, x, *arguments, **options)
 
-    def _prove(self, bound: "_Bound", x: Tensor, options: dict[str, Any]) -> bool:
-        """Compare one step with the model's own code, on float activations and on copies of the cache."""
-        if (key := (x.dtype, bound.description.routing is None)) in self.shared:
-            return True
-        name = _cache_name(options)
-        cache = copy(options[name])
-        cache.layers = [copy(layer) for layer in cache.layers]
-        before = set_float_step(True)
-        try:
-            got = bound.run(x, options["position_embeddings"], copy(cache.layers[bound.index])).float()
-            want = type(self.module()).forward(self.module(), x, **options | {name: cache}).float()
-        finally:
-            set_float_step(before)
-        if (got - want).norm() <= _TOLERANCE * (want - x).norm():
-            self.shared.add(key)
-        else:
-            bound.description = None
-        return key in self.shared
+
+def _compare(layer: Any, bound: "_Bound", x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """What each code adds to the token, on float activations and on copies of the cache."""
+    name = _cache_name(options)
+    cache = copy(options[name])
+    cache.layers = [copy(held) for held in cache.layers]
+    before = set_float_step(True)
+    try:
+        got = bound.run(x, options["position_embeddings"], copy(cache.layers[bound.index]))
+        return got.float() - x, type(layer).forward(layer, x, **options | {name: cache}).float() - x
+    finally:
+        set_float_step(before)
 
 
 class _Bound:
@@ -133,10 +143,10 @@ class _Bound:
 
     def cache_layer(self, x: Tensor, options: dict[str, Any]) -> Any:
         """This layer's part of the cache, if the call is one that the step can take."""
-        description, cache = self.description, options.get(_cache_name(options))
+        description, cache = self.description, options.get(_cache_name(options), ())
         if description is None or any(self.hooks) or type(cache) is not self.cache_types[0] or cache.offloading:
             return None
-        held = cache.layers[self.index] if self.index < len(cache.layers) else None
+        held: Any = cache.layers[self.index] if self.index < len(cache.layers) else None
         if type(held) is not self.cache_types[1] or held.keys is None or held.keys.dim() != 4:
             return None
         norm, size = description.norms["first"], description.head_size
