@@ -168,7 +168,7 @@ class Job:
                 # A stack of experts is one stored tensor: if any of it changes, all of it is written anew.
                 stored = {layer.layer for layer in group if _is_rewritten(layer) or layer in hollow.changed}
                 for layer in (layer for layer in group if layer.layer in stored):
-                    export.add_layer(layer.name, _as_stored(results.pop(layer), layer))
+                    export.add_layer(layer.name, _as_stored(results.pop(layer), layer, hollow))
                     written.add(HEAD if layer.name == HEAD else layer.layer)  # a tied head's source is the embedding
                 progress(done := done + sum(math.prod(layer.shape) for layer in group), total)
         if calibration and calibration.rounded_experts:
@@ -229,15 +229,21 @@ def _siblings(layers: list[Projection]) -> Iterator[list[Projection]]:
     return (each for unit in units.values() for each in alike(unit))
 
 
-def _as_stored(weight: Weight, layer: Projection) -> Weight:
-    is_transposed = weight.scheme.is_float and layer.layout.transposed and not isinstance(layer.layout, ExpertsLayout)
-    return replace(weight, codes=weight.codes.T) if is_transposed else weight
+def _as_stored(weight: Weight, layer: Projection, hollow: Hollow) -> Weight:
+    """A float layer gets back its type, which for a router may be wider than the model's, and its orientation."""
+    if not weight.scheme.is_float:
+        return weight
+    checkpoint, matrix = hollow.config.checkpoint, weight.codes
+    is_float = not checkpoint.entry(layer.layer)
+    dtype = checkpoint.infos[checkpoint.layers[layer.layer]["weight"]].dtype if is_float else hollow.dtype
+    is_transposed = layer.layout.transposed and not isinstance(layer.layout, ExpertsLayout)
+    return replace(weight, codes=(matrix.T if is_transposed else matrix).to(dtype))
 
 
 def _export_rest(hollow: Hollow, written: set[str], export: Export) -> None:
     """All other tensors go across as they are, but for the norms and routers that took up a rescaling."""
     config, checkpoint = hollow.config, hollow.config.checkpoint
-    changed = {}
+    changed: dict[str, Tensor] = {}
     for module in (module for module in hollow.changed if not isinstance(module, Projection)):
         if not (layer := config.names.find(hollow.names[module])):
             raise MixedQError(

@@ -41,7 +41,7 @@ class Export:
     def add_layer(self, name: str, weight: Weight) -> None:
         if weight.scheme.is_float:
             for full_name, tensor in named(name, {"weight": weight.codes, "bias": weight.bias}).items():
-                self.add_float(full_name, tensor.to(self.writer.dtype))
+                self.add_float(full_name, tensor.to(weight.codes.dtype))
             return
         try:
             self.writer.form(weight.scheme, weight.shape)

@@ -104,6 +104,7 @@ def _candidates(stages: list[Stage], head: int) -> Iterator[Fold]:
 
 
 def _within_experts(stages: list[Stage]) -> Iterator[Fold]:
+    expert: Any
     for expert in (expert for stage in stages if isinstance(stage.layers[0], Experts) for expert in stage.layers[0]):
         if "gate" in expert and expert.gating.limit is None and not expert.gating.beta:
             down = expert["down"]
@@ -113,15 +114,14 @@ def _within_experts(stages: list[Stage]) -> Iterator[Fold]:
 def _readers(module: nn.Module) -> list[Any]:
     if not isinstance(module, Experts):
         return [module]
-    return [part for expert in module for role, part in expert.items() if role != "down"]
+    return [part for expert in module for role, part in expert.named_children() if role != "down"]
 
 
 def _is_wanted(fold: Fold) -> bool:
-    """A layer that keeps its stored codes cannot be rescaled."""
+    """Layers that keep their stored codes cannot be rescaled, nor can float experts that stay in their stack."""
     layers = [layer for layer in (fold.maker, *fold.readers) if isinstance(layer, Projection)]
-    return not any(layer.result for layer in layers) and any(
-        layer.is_pending for layer in layers if layer is not fold.maker
-    )
+    is_fixed = any(layer.result or not (layer.is_pending or layer.name == layer.layer) for layer in layers)
+    return not is_fixed and any(layer.is_pending for layer in layers if layer is not fold.maker)
 
 
 def _holds(fold: Fold, probe: Callable[..., Any], expected: Tensor) -> bool:
@@ -129,10 +129,9 @@ def _holds(fold: Fold, probe: Callable[..., Any], expected: Tensor) -> bool:
     count = int(fold.channels.max()) + 1
     factors = 2.0 ** torch.randint(-3, 4, (count,), generator=torch.Generator().manual_seed(0)).to(expected)
     before = None if isinstance(fold.maker, Projection) else fold.maker.weight.clone()
-    trial = Fold(fold.maker, fold.readers, fold.probe, fold.channels, fold.offset)
-    trial.apply(factors, torch.float32)
+    fold.apply(factors, torch.float32)
     got = first(probe(fast=False))
-    trial.apply(1 / factors, torch.float32)
+    fold.apply(1 / factors, torch.float32)
     if before is not None:
         fold.maker.weight.copy_(before)
     return bool(((got - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all())

@@ -47,7 +47,8 @@ class Projection(nn.Module):
 
     def open(self, tensors: Stored, device: torch.device) -> None:
         weight = self.read(tensors).to(device)
-        self.matrix, self.bias = (part if part is None else part.clone() for part in weight.to_float())
+        matrix, bias = weight.to_float()  # they are rescaled in place, and may be views of a stack
+        self.matrix, self.bias = matrix.clone(), None if bias is None else bias.clone()
         self.result = weight if self.scheme is None and not self.stored.scheme.is_float else None
 
     def settle(self, weight: Weight) -> None:
@@ -87,7 +88,7 @@ class Experts(nn.ModuleList):
 class _Claimer(Loader):
     """Claims every linear layer and reads none."""
 
-    def linear(self, name: str, layout: LinearLayout) -> Any:
+    def linear(self, name: str, layout: LinearLayout, module: Any = None) -> Any:
         layer = self.config.names.find(name)
         if layout.is_head:  # it stays in memory, as it may be tied to the embedding
             return None

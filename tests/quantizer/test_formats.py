@@ -105,7 +105,8 @@ def test_the_npu_terms_follow_their_formulas(source, tmp_path):
     ("kind", "recipe"),
     [*(("qwen2", recipe) for recipe in
        ("W4A16", "W8A16", "W8A8", "W4A8", "W4A4", "W8A8_STATIC", "FP8", "FP8_STATIC", MIX)),
-     ("llama", "W4A16"), ("gemma2", "W4A16"), ("phi3", "W4A16"), ("granitemoe", "W4A16,*.experts=FLOAT")],
+     ("llama", "W4A16"), ("gemma2", "W4A16"), ("phi3", "W4A16"), ("granitemoe", "W4A16,*.experts=FLOAT"),
+     ("granitemoeshared", "W4A16,*.experts=FLOAT")],
 )  # fmt: skip
 def test_portable_output_has_the_same_logits_in_stock_transformers(source, tmp_path, kind, recipe):
     said = tiny.quantize(source(kind), tmp_path / "out", recipe, portable=True, tokens=256)

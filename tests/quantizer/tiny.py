@@ -26,6 +26,7 @@ KINDS = {
     "gpt2": {},  # transposed weights
     "mixtral": _EXPERTS,
     "granitemoe": _EXPERTS | {"residual_multiplier": 0.5},  # stacked experts
+    "granitemoeshared": _EXPERTS | {"shared_intermediate_size": 128},
     "gpt_oss": _EXPERTS | {"sliding_window": 16},  # transposed, interleaved stacks with biases
     "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128,
                   "shared_expert_intermediate_size": 128},

@@ -97,7 +97,7 @@ def _by_expert_sets(layers: dict[str, Any]) -> dict[str, Any]:
     for name, fields in layers.items():
         before, experts, _ = name.partition(".experts.")
         sets.setdefault(before + experts.rstrip("."), {})[name] = fields
-    table = {}
+    table: dict[str, Any] = {}
     for name, members in sets.items():
         first = next(iter(members.values()))
         table |= {name: first} if all(fields == first for fields in members.values()) else members
