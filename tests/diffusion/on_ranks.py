@@ -37,6 +37,10 @@ def _seeded():
     torch.manual_seed(0)
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.full) for value in values]
+
+
 def saved(model, folder):
     """Transformers writes on the first rank only."""
     model.save_pretrained(folder)
@@ -60,7 +64,7 @@ def whole_layer(name, outputs=48, inputs=384):
 
 
 @pytest.mark.parametrize("blocks", [(1,), (1, 2)], ids=str)
-@pytest.mark.parametrize("scheme", ["FLOAT", "FP8_STATIC", "W8A8_STATIC", "NVFP4", "W4A16", "W4A8_AWQ"])
+@pytest.mark.parametrize("scheme", ["FLOAT", "FP8_STATIC", "W4A16", *slow("W8A8_STATIC", "NVFP4", "W4A8_AWQ")])
 def test_every_style_gives_one_ranks_result(scheme, blocks):
     layer, x = whole_layer(scheme), torch.randn(2, 3, 384)
     want = layer(x)
@@ -178,7 +182,7 @@ def test_flux_split_after_loading():
     assert relative_error(model(**flux_inputs()).sample, FLUX_FP8.expected["sample"]) < FLUX_FP8.float32_limits[1]
 
 
-QUICK = ("modelopt/int4_awq", "modelopt/moe_fp8", "gptq-awq/gptq_int4", "modelslim/w8a8_static_bf16")
+QUICK = ("modelopt/moe_fp8", "gptq-awq/gptq_int4")
 
 
 @pytest.mark.parametrize(
@@ -195,7 +199,7 @@ def test_every_exported_checkpoint(exported):
     assert relative_error(logits, exported.expected["logits_a16"]) < exported.float32_limits[2]
 
 
-@pytest.mark.parametrize("recipe", [None, "W4A16", "W8A16", "W4A16_NVFP4"])
+@pytest.mark.parametrize("recipe", [None, "W4A16", *slow("W8A16", "W4A16_NVFP4")])
 @pytest.mark.parametrize(
     "fields",
     [{}, {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 96, "tie_word_embeddings": True}],
@@ -208,6 +212,7 @@ def test_a_float_checkpoint(tmp_path, recipe, fields):
     assert held_bytes(model.model.layers) < 0.7 * held_bytes(whole.model.layers)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "fields"),
     [

@@ -49,9 +49,16 @@ def test_which_steps_are_float(schedule, pattern):
     assert "".join("nF"[schedule.is_float(index, len(pattern))] for index in range(len(pattern))) == pattern
 
 
-@pytest.mark.parametrize("scheme", [row for row in registry().values() if row.activation], ids=lambda row: row.name)
-def test_every_scheme_switches(scheme):
-    weight, x = random_weight(scheme, 32, 128), torch.randn(4, 128, generator=torch.Generator().manual_seed(0))
+SWITCHING = [name for name, row in registry().items() if row.activation]
+QUICK = ("W8A8_DYNAMIC", "FP8_STATIC", "NVFP4")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.full) for n in SWITCHING])
+def test_every_scheme_switches(name):
+    weight, x = (
+        random_weight(registry()[name], 32, 128),
+        torch.randn(4, 128, generator=torch.Generator().manual_seed(0)),
+    )
     layer = QuantizedLinear.of(weight)
     modes = watch(layer)
     for step in (NATIVE_STEP, FLOAT_STEP, NATIVE_STEP):

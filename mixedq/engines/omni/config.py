@@ -31,11 +31,13 @@ class OmniConfig(VllmConfig):
         self.recipe = Recipe(recipe) if recipe else None
         self.schedule = None if step_schedule is None else StepSchedule.from_dict(step_schedule)
         self.float_parts = float_parts
-        _install()
+        self.install()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
-        _install()
+    @staticmethod
+    def install() -> None:
+        from mixedq.engines.omni import loading
+
+        loading.install()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "OmniConfig":
@@ -68,9 +70,3 @@ class Claimed(LinearMethodBase):
         if layer.bias is None and not module.split.rank:
             bias = module.bias  # one that the architecture lacks
         return module.multiply(x, bias, module.uses_float_activations())
-
-
-def _install() -> None:
-    from mixedq.engines.omni.loading import install
-
-    install()

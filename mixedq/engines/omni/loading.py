@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -158,7 +158,8 @@ class _Component:
             return
         if not isinstance(layer.quant_method, Offered) and not any(map(checkpoint.entry, filter(None, stored))):
             return
-        place = layer.weight_loader
+        place = layer.weight.weight_loader  # some models set one of their own
+        place = layer.weight_loader if getattr(place, "__self__", None) is layer else place
         if isinstance(layer, RowParallelLinear):
             split = Split(layer.tp_rank, layer.tp_size, tensor_model_parallel_all_gather)
             layout, place = replace(layout, split=split), None
@@ -170,10 +171,6 @@ class _Component:
         rows = self.rows[layer] = Rows(shapes, first, held)
         layer.quant_method = Claimed()
         layer.weight = nn.Parameter(torch.empty(0, 0, dtype=self.loader.dtype, device=self.loader.device), False)
-        layer.weight.weight_loader = partial(_record, rows, place)
+        layer.weight.weight_loader = rows.recorder(place)
         if layer.bias is not None:
             layer.bias.is_checkpoint_optional = True  # mixedq's loader checks it and copies it in
-
-
-def _record(rows: Rows, place: Any, parameter: Tensor, tensor: Tensor, *shard: Any, **options: Any) -> None:
-    rows.record(place, tensor, *shard, **options)
