@@ -158,8 +158,8 @@ class _Component:
             return
         if not isinstance(layer.quant_method, Offered) and not any(map(checkpoint.entry, filter(None, stored))):
             return
-        place = layer.weight.weight_loader  # some models set one of their own
-        place = layer.weight_loader if getattr(place, "__self__", None) is layer else place
+        own = layer.weight.weight_loader  # some models set one of their own
+        place = layer.weight_loader if isinstance(getattr(own, "__self__", None), LinearBase) else own
         if isinstance(layer, RowParallelLinear):
             split = Split(layer.tp_rank, layer.tp_size, tensor_model_parallel_all_gather)
             layout, place = replace(layout, split=split), None
