@@ -16,6 +16,7 @@ from mixedq.schemes import E4M3, LinearScheme, Rule, registry
 LARGEST_FILE = 2**24
 FAMILIES = {"W8A8": "W8A8_DYNAMIC", "W4A8": "W4A8_DYNAMIC", "W4A4": "W4A4_DYNAMIC", "FP8": "FP8_DYNAMIC"}
 _ROTATION = 64
+_LARGEST_GROUP = 1024  # kernels pad rows to whole groups
 _EXAMPLE = "W4A8,*.down_proj=W8A8,lm_head=FLOAT"
 
 
@@ -94,8 +95,10 @@ def _with_option(scheme: LinearScheme, option: str) -> LinearScheme:
         raise RecipeError(f"{option!r} is not an option. The options are plain, channel and g32, g64, g128...")
     if scheme.weight is None or not (scheme.weight.number.is_integer or scheme.weight.number == E4M3):
         raise RecipeError(f"{scheme.name} has no groups to choose. Leave out ':{option}'.")
-    if (group := int(grouping[1] or 0)) % 16 or scheme.weight.scale.itemsize == 1:
-        raise RecipeError(f"{scheme.name} cannot take ':{option}'. Groups are multiples of 16, and fixed in MX.")
+    if (group := int(grouping[1] or 0)) % 16 or group > _LARGEST_GROUP or scheme.weight.scale.itemsize == 1:
+        raise RecipeError(
+            f"{scheme.name} cannot take ':{option}'. Groups are multiples of 16 up to {_LARGEST_GROUP}, and fixed in MX."
+        )
     scheme = scheme.with_weight(group=group, scale=scheme.weight.scale if group else torch.float32)
     return scheme.with_activation(group=group) if scheme.activation and scheme.activation.group else scheme
 

@@ -18,10 +18,11 @@ def mixedq(*arguments, **options):
 
 
 def test_a_real_model_answers_on_the_fast_kernels():
-    done = mixedq("run", MODEL, "-", "--recipe", "W8A8", "--report", input="What is the capital of France?")
+    done = mixedq("run", MODEL, "-", "--recipe", "W8A8", "--report", input="\ufeffWhat is the capital of France?")
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("The capital of France is Paris")
     assert "W8A8_DYNAMIC" in done.stderr and "reference" not in done.stderr
+    assert "prompt 37 tokens" in done.stderr  # the byte-order mark is none of them
     assert re.search(r"tokens/s; weights [\d.]+ MiB.*\n$", done.stderr)
 
 

@@ -1,5 +1,6 @@
 """`mixedq run`."""
 
+import os
 import sys
 from contextlib import nullcontext
 from typing import Annotated
@@ -32,7 +33,7 @@ def command(
     with launched_ranks(device) as (rank, parallel, place):
         if parallel and prompt == "-":
             raise MixedQError("Several ranks cannot share standard input. Give the prompt as an argument.")
-        if not (prompt := sys.stdin.read() if prompt == "-" else prompt).strip():
+        if not (prompt := _text(prompt)).strip():
             raise MixedQError("The prompt is empty. Give some text.")
         with nullcontext() if rank else progress_bar("Loading") as progress:
             loaded = mixedq.load(
@@ -55,6 +56,14 @@ def command(
         print(flush=True)
         weights = sum(tensor.nbytes for tensor in (*loaded.parameters(), *loaded.buffers()))
         print(f"{timing}; weights {readable(weights)}{_peak_memory(loaded.device.type)}", file=sys.stderr)
+
+
+def _text(prompt: str) -> str:
+    data = sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise MixedQError(f"The prompt cannot be read as text: {error}. Save it as UTF-8.") from error
 
 
 def _show(text: str) -> None:

@@ -1,9 +1,10 @@
 """Fast single-token steps for Transformers models on a CPU. Any other call runs the model's own code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
 from itertools import chain
+from operator import is_not
 from typing import Any
 from weakref import ref
 
@@ -91,7 +92,7 @@ class _LayerForward(_Forward):
     def __call__(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
         x, layer = hidden_states, self.module()
         if _is_one_token(x) and not arguments and options.get("attention_mask") is None:
-            if (bound := self.bound) is None or bound.is_stale():
+            if (bound := self.bound) is None or bound.is_stale(layer):
                 self.bound = bound = _Bound(layer)
             if (held := bound.cache_layer(x, options)) is not None:
                 kind = x.dtype, bound.description.routing is None
@@ -131,15 +132,15 @@ class _Bound:
             if table
         ]
         self.hooks, self.contents = hooks, [table.values() for table in tables]
-        self.held, self.parameters = list(chain(*self.contents)), list(layer.parameters())
-        self.state = self._state()
+        self.inner, self.tensors = inner, [*layer.parameters(), *layer.buffers()]
+        self.held, self.state = list(self._watched()), self._state(layer)
         self.quantized = [module for module in inner if isinstance(module, QuantizedModule)]
-        self.index, self.cache_types = layer.self_attn.layer_idx, (DynamicCache, DynamicLayer)
+        self.index, self.cache_types = getattr(layer.self_attn, "layer_idx", 0), (DynamicCache, DynamicLayer)
         self.steps: dict[bool, _Step] = {}
         self.description: Any = None if any("forward" in vars(module) for module in inner) else _describe(layer)
 
-    def is_stale(self) -> bool:
-        return self._state() != self.state
+    def is_stale(self, layer: Any) -> bool:
+        return self._state(layer) != self.state or any(map(is_not, self._watched(), self.held))
 
     def cache_layer(self, x: Tensor, options: dict[str, Any]) -> Any:
         """This layer's part of the cache, if the call is one that the step can take."""
@@ -168,8 +169,14 @@ class _Bound:
         held.keys, held.values = reserve.views = [buffer.narrow(2, 0, length + 1) for buffer in reserve.buffers]
         return out
 
-    def _state(self) -> list[int]:
-        return [*map(id, chain(*self.contents)), *map(Tensor.data_ptr, self.parameters)]
+    def _watched(self) -> Iterator[object]:
+        """Attributes are read anew, because quantizing a layer again replaces its whole dictionary."""
+        return chain(*self.contents, *map(dict.values, map(vars, self.inner)), [self.inner])  # the last marks the end
+
+    def _state(self, layer: Any) -> list[object]:
+        config = getattr(layer.self_attn, "config", None)
+        settings = layer.training, vars(layer).get("residual_multiplier"), getattr(config, "_attn_implementation", None)
+        return [settings, *map(Tensor.data_ptr, self.tensors)]
 
 
 class _Reserve:
@@ -195,6 +202,8 @@ def _describe(layer: Any) -> Any:
     """The layer as the CPU backend takes it, or None if any of it is not as the family's code builds it."""
     from mixedq.backends.cpu.decoder import LANES, DecoderLayer, Routing
 
+    if any(type(child).__module__ != type(layer).__module__ for child in layer.children()):
+        return None
     attention, mlp = layer.self_attn, getattr(layer, "mlp", None) or layer.block_sparse_moe
     experts = getattr(mlp, "experts", None)
     linears = {role: getattr(attention, f"{role}_proj") for role in "qkvo"}
@@ -205,7 +214,9 @@ def _describe(layer: Any) -> Any:
     own_code = all(
         type(part).__module__ == type(layer).__module__ for part in (attention, mlp, router or mlp, *norms.values())
     )
-    if layer.training or not own_code or attention.config.hidden_act != "silu":
+    if layer.training or not own_code or attention.config._attn_implementation not in ("sdpa", "eager"):
+        return None
+    if not experts and type(mlp.act_fn).__name__ not in ("SiLU", "SiLUActivation"):
         return None
     if not all(_is_plain(linear, QuantizedLinear, VectorLinear) for linear in linears.values()):
         return None
@@ -215,6 +226,9 @@ def _describe(layer: Any) -> Any:
     if not all(
         type(p) is nn.Parameter and p.is_cpu and p.is_contiguous() and p.dtype == floats[0].dtype for p in floats
     ):
+        return None
+    biases = [linear.bias for linear in linears.values() if linear.bias is not None]
+    if not all(bias.dtype == torch.float32 and bias.is_cpu and bias.is_contiguous() for bias in biases):
         return None
     if attention.head_dim % LANES or len(norms["first"].weight) % LANES:
         return None

@@ -11,6 +11,8 @@ from transformers import AutoTokenizer, TextStreamer
 
 from mixedq.errors import CheckpointError, MixedQError
 
+_GREEDY = 1e-5  # a lower temperature would overflow the logits
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -72,11 +74,13 @@ def generate(
     if length >= context:
         raise MixedQError(f"The prompt has {length} tokens, and the model's context holds {context}. Shorten it.")
     streamer = _Streamer(tokenizer, show)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    sampling = {"do_sample": True, "temperature": temperature} if temperature > _GREEDY else {"do_sample": False}
     with torch.inference_mode():
         model.generate(
             **inputs.to(model.device),
             **sampling,
+            num_beams=1,  # a checkpoint may ask for more, which cannot be streamed
+            num_return_sequences=1,
             max_new_tokens=min(max_tokens, context - length),
             streamer=streamer,
             pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,

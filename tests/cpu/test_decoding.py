@@ -88,14 +88,25 @@ def test_copied_and_cropped_caches_do_not_disturb_each_other():
     assert relative_error(decode(model, 12, 10, cache)[0], whole(model, 12, 10)) < 2e-5
 
 
-def test_changes_to_the_model_are_honoured():
+CHANGES = {
+    "hook": lambda layer: layer.mlp.up_proj.register_forward_hook(lambda module, inputs, output: output * 2),
+    "norm's data": lambda layer: setattr(layer.input_layernorm.weight, "data", torch.randn(128)),
+    "bias's data": lambda layer: setattr(layer.self_attn.v_proj.bias, "data", torch.randn(64)),
+    "16-bit bias": lambda layer: setattr(layer.self_attn.v_proj, "bias", torch.randn(64).half()),
+    "float projection": lambda layer: setattr(layer.self_attn, "o_proj", torch.nn.Linear(128, 128)),
+    "other MLP": lambda layer: setattr(layer, "mlp", torch.nn.Linear(128, 128)),
+    "other activation": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
+    "own forward": lambda layer: setattr(layer.mlp, "forward", torch.tanh),
+    "attribute": lambda layer: setattr(layer.self_attn, "scaling", 1.0),
+    "quantized again": lambda layer: mixedq.quantize(layer, "W4A16"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_changes_after_a_step_are_honoured(change):
     model = build()
     decode(model, 7)
-    first, second = model.model.layers
-    first.mlp.up_proj.register_forward_hook(lambda module, inputs, output: output * 2)
-    second.input_layernorm.weight.data = torch.randn(128)
-    assert relative_error(decode(model, 9)[0], whole(model, 9)) < 2e-5
-    second.self_attn.o_proj = torch.nn.Linear(128, 128)
+    CHANGES[change](model.model.layers[1])
     assert relative_error(decode(model, 9)[0], whole(model, 9)) < 2e-5
 
 
