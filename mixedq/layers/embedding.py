@@ -43,7 +43,9 @@ class QuantizedEmbedding(torch.nn.Module):
         tensors = {}
         for name, dtype in self.types.items():
             stored = self.get_buffer(name)
-            tensors[name] = (stored[input.flatten()] if name in PER_OUTPUT else stored).view(dtype)[..., 0]
+            tensors[name] = (stored.index_select(0, input.flatten()) if name in PER_OUTPUT else stored).view(dtype)[
+                ..., 0
+            ]
         like = self.get_buffer("like")
         if not input.numel():
             return like.new_empty(*input.shape, self.embedding_dim)

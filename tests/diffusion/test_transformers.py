@@ -186,3 +186,11 @@ def test_an_error_leaves_the_model_as_it_was(recipe, message):
     with pytest.raises(mixedq.MixedQError, match=message):
         mixedq.quantize(model, recipe)
     assert not quantized_names(model)
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+def test_an_id_outside_the_table_raises(index):
+    table = mixedq.quantize(nn.ModuleDict({"table": nn.Embedding(4, 64)}), "table=W8A16").table
+    assert isinstance(table, QuantizedEmbedding)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        table(torch.tensor([index]))
