@@ -97,7 +97,7 @@ def _with_option(scheme: LinearScheme, option: str) -> LinearScheme:
         raise RecipeError(f"{scheme.name} has no groups to choose. Leave out ':{option}'.")
     if (group := int(grouping[1] or 0)) % 16 or group > _LARGEST_GROUP or scheme.weight.scale.itemsize == 1:
         raise RecipeError(
-            f"{scheme.name} cannot take ':{option}'. Groups are multiples of 16 up to {_LARGEST_GROUP}, and fixed in MX."
+            f"{scheme.name} cannot take ':{option}'. Groups are multiples of 16 to {_LARGEST_GROUP}, and fixed in MX."
         )
     scheme = scheme.with_weight(group=group, scale=scheme.weight.scale if group else torch.float32)
     return scheme.with_activation(group=group) if scheme.activation and scheme.activation.group else scheme

@@ -63,6 +63,7 @@ def test_families_and_options(text, detail):
         ("W8A8,*.dwon_proj=W4A8", "matches no layer. Did you mean down_proj"),
         ("W8A8,layers.7=W4A8", "'layers.7' matches no layer"),
         ("W8A8:g7", "multiples of 16"),
+        ("W4A16:g32768", "to 1024"),
         ("MXFP4:g64", "no groups to choose"),
         ("W8A8:fast", "not an option"),
         ("W8A8_STATIC", "needs calibrated input scales"),
