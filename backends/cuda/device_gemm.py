@@ -67,16 +67,16 @@ def _product(x, w, expert, rows, place, height, depth, steps, F: tl.constexpr, T
 
 
 @triton.jit
-def _activation(x, NAME: tl.constexpr):
-    if NAME == "silu":
+def _activation(x, GATING: tl.constexpr):
+    if GATING.function == "silu":
         y = x * tl.sigmoid(x)
-    elif NAME == "gelu":
+    elif GATING.function == "gelu":
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif NAME == "gelu_tanh":
+    elif GATING.function == "gelu_tanh":
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
         y = tl.where(x < 0, 0.0, x)
-        if NAME == "relu2":
+        if GATING.function == "relu2":
             y *= y
     return y
 
@@ -105,18 +105,18 @@ def gemm(
         if (expert < 0) | (expert >= experts):
             return
 
-    if gate_w is not None:
+    if GATE_F is not None:
         gate = _product(gate_x, gate_w, expert, rows, place, height, depth, steps, GATE_F, T)
         if GATING.limit is not None:
             gate = tl.minimum(gate, GATING.limit)
-        gate = (_activation(gate * GATING.alpha, GATING.function) * (1 / GATING.alpha)).to(out.dtype.element_ty)
+        gate = (_activation(gate * GATING.alpha, GATING) * (1 / GATING.alpha)).to(out.dtype.element_ty)
     y = _product(x, w, expert, rows, place, height, depth, steps, F, T)
-    if gate_w is not None:
+    if GATE_F is not None:
         if GATING.limit is not None:
             y = tl.clamp(y, -GATING.limit, GATING.limit)
         y = gate.to(tl.float32) * (y + GATING.beta)
     elif GATING is not None:
-        y = _activation(y, GATING.function)
+        y = _activation(y, GATING)
     slots, live = _slots(*place, T)
     if mixing is not None:
         y *= tl.load(mixing + slots, live).to(tl.float32)[None, :]

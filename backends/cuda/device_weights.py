@@ -91,8 +91,8 @@ def _runs(words, F: tl.constexpr):
     WORDS: tl.constexpr = words.shape[1]
     RUNS: tl.constexpr = 32 // F.bits // F.run
     words = tl.permute(tl.reshape(words, (ROWS, WORDS // 16, 4, 4)), (0, 1, 3, 2))
-    runs = tl.reshape(_shifts(words, RUNS, F.bits), (ROWS, WORDS // 4, 4, RUNS))
-    return tl.reshape(tl.permute(runs, (0, 1, 3, 2)), (ROWS, WORDS * RUNS))
+    runs = tl.reshape(_shifts(words, RUNS, F.bits), (ROWS, WORDS // 4, 4, RUNS // F.hold, F.hold))
+    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, WORDS * RUNS))
 
 
 @triton.jit
@@ -165,8 +165,8 @@ def weight_tile(w, expert, rows, start, height, depth, TYPE: tl.constexpr, F: tl
     """[rows, TILE_K] from input `start` on. Wide operands come with their group's scale."""
     if F.dot == "int8" and F.bits == 4:
         octets = _load(w.codes.to(tl.pointer_type(tl.int8)), expert, rows, start, height, depth, 2, TILE_K)
-        tile = tl.reshape(sixteenfold(octets), (rows.shape[0], TILE_K // 128, 4, 4, 4, 2))
-        tile = tl.reshape(tl.permute(tile, (0, 1, 3, 5, 2, 4)), (rows.shape[0], TILE_K))
+        tile = tl.reshape(sixteenfold(octets), (rows.shape[0], TILE_K // 128, 4, 4, 4, 2 // F.hold, F.hold))
+        tile = tl.reshape(tl.permute(tile, (0, 1, 3, 5, 2, 6, 4)), (rows.shape[0], TILE_K))
     elif F.dot != "wide" and not F.reround:  # a cast of the tile, not the pointer, would send it through registers
         tile = _load(w.codes.to(tl.pointer_type(TYPE)), expert, rows, start, height, depth, 1, TILE_K)
     else:

@@ -25,6 +25,7 @@ class Form:
     scale: str = "float"
     reround: bool = False
     run: int = 0  # how many neighbouring codes stay together, or 0 for the plain order; see layout.py
+    hold: int = 1  # how many runs in a row go to one thread
     swizzled: bool = False  # the scales are in the layout of Blackwell's block-scaled GEMMs
     has_fp8: bool = True  # the GPU converts and multiplies E4M3
 
@@ -82,7 +83,10 @@ def form_of(problem: LinearProblem) -> Form:
                 dot = "e4m3"
     group = weight.group or (_WHOLE_ROW if weight.zero or weight.reround else 0)
     scale, run = _SCALES.get(weight.scale, "float"), 2 if dot == "wide" else 4 * (weight.number.bits == 4)
-    return Form(weight.number.name, weight.number.bits, dot, group, scale, bool(weight.reround), run, False, has_fp8)
+    hold = 1 if 90 <= capability(problem.target) < 120 else 2  # as Triton feeds the older, warp-wide instructions
+    return Form(
+        weight.number.name, weight.number.bits, dot, group, scale, bool(weight.reround), run, hold, False, has_fp8
+    )
 
 
 def wide_type(problem: LinearProblem, dtype: torch.dtype) -> torch.dtype:

@@ -71,9 +71,13 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _shuffle(codes: Tensor, form: Form) -> Tensor:
-    """From (word, run, thread, code) to (thread, word, code, run)."""
-    return codes.view(-1, 4, 32 // form.bits // form.run, 4, form.run).permute(0, 3, 1, 4, 2).reshape(codes.shape)
+    """From (word, turn, thread, run, code) to (thread, word, code, turn, run)."""
+    return codes.view(-1, 4, _turns(form), 4, form.hold, form.run).permute(0, 3, 1, 5, 2, 4).reshape(codes.shape)
 
 
 def _unshuffle(codes: Tensor, form: Form) -> Tensor:
-    return codes.view(-1, 4, 4, form.run, 32 // form.bits // form.run).permute(0, 2, 4, 1, 3).reshape(codes.shape)
+    return codes.view(-1, 4, 4, form.run, _turns(form), form.hold).permute(0, 2, 4, 1, 5, 3).reshape(codes.shape)
+
+
+def _turns(form: Form) -> int:
+    return 32 // form.bits // form.run // form.hold

@@ -52,9 +52,9 @@ class Compiled:
 
     @property
     def main_loop(self):
-        """The instruction names of the shortest loop that multiplies."""
+        """The instructions of the shortest loop that multiplies."""
         jumps = [(int(m[1], 16), end) for end, text in self.code if (m := re.match(r"BRA.* 0x([0-9a-f]+)", text))]
-        loops = [[text.split()[0] for at, text in self.code if start <= at <= end] for start, end in jumps]
+        loops = [[text for at, text in self.code if start <= at <= end] for start, end in jumps]
         return min((loop for loop in loops if any("MMA" in name for name in loop)), key=len)
 
 

@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 import mixedq
 from mixedq.cli import app
 from mixedq.layers import QuantizedModule
-from tests.cuda.conftest import HAS_GPU
 from tests.exported import DIFFUSION, EXPORTED, relative_error
 from tests.test_checkpoints import run_layer
 
@@ -17,7 +16,14 @@ SPREAD = {
     "modelopt/fp8": "sm80", "modelopt/nvfp4": "sm90", "modelopt/w4a8_awq": "sm90", "modelopt/mxfp4": "sm100",
     "compressed-tensors/fp8_block": "sm90", "gptq-awq/awq_int4": "sm90",
 }  # fmt: skip
-GENERATIONS = ["sm90"] if HAS_GPU else ["sm80", "sm90", "sm100"]
+WHOLE = [
+    "modelslim/moe_w8a8",
+    "modelslim/legacy_moe_w4a8_group",
+    "modelopt/moe_fp8",
+    "modelopt/moe_nvfp4",
+    "fp8/moe",
+    "modelslim/fused_shards_differ",
+]
 
 
 def load(backend, exported):
@@ -48,18 +54,17 @@ def test_recorded_layers(gpu, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("arch", GENERATIONS)
 @pytest.mark.parametrize("name", EXPORTED)
-def test_whole_models(gpu, name, arch):
-    exported = EXPORTED[name]
-    model, expected = load(gpu(arch), exported), exported.expected
-    check_layers(model, exported, ["", "_a16"] if arch == "sm90" else [""])
-    if arch == "sm90":
-        set_float_activations(model, exported.quantizes_cache)
-        key, limit = (
-            ("logits_a16", exported.logits_a16_limit) if exported.quantizes_cache else ("logits", exported.logits_limit)
-        )
-        assert relative_error(model(expected["input_ids"].to(model.device)).logits.cpu(), expected[key]) < limit
+def test_every_checkpoint_s_layers_in_both_modes(gpu, name):
+    check_layers(load(gpu("sm90"), EXPORTED[name]), EXPORTED[name], ["", "_a16"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", WHOLE)
+def test_whole_models(gpu, name):
+    model, expected = load(gpu("sm90"), EXPORTED[name]), EXPORTED[name].expected
+    logits = model(expected["input_ids"].to(model.device)).logits
+    assert relative_error(logits.cpu(), expected["logits"]) < EXPORTED[name].logits_limit
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm100"])

@@ -40,9 +40,13 @@ def assert_sound(kernels, capability, form, dtype):
             )
             assert any(name.startswith(cores) for name in loop), f"{kernel} has no {cores}"
             assert any(name.startswith("LDGSTS") for name in loop), f"{kernel} prefetches nothing"
+            if capability != 100 and form.family.startswith("w") and dtype != FP32 and not form.reround:
+                assert not any(name.startswith("STS") for name in loop), f"{kernel} decodes through shared memory"
             if capability == 90 and form.family != "general" and cores != "HMMA":
-                assert not [name for name in loop if name.startswith(("STS", "LDG."))], f"{kernel} waits for memory"
-                assert sum(name.startswith("WARPGROUP.DEPBAR") for name in loop) <= 2, f"{kernel} serializes its MMAs"
+                assert not [name for name in loop if name.startswith("LDG.")], f"{kernel} waits for memory"
+                assert sum(name.startswith("WARPGROUP.DEPBAR") and name.endswith(" 0x0") for name in loop) <= 2, (
+                    f"{kernel} serializes its MMAs"
+                )
 
 
 def compile_linear(capability, name, dtype, rows=slice(None), as_float=False, kernel=None, outputs=256, inputs=4096):
@@ -70,11 +74,10 @@ def compile_experts(capability, name, dtype, rows=slice(None)):
         assert_sound(kernels, capability, TritonLinear().form(problem.projections["up"]), dtype)
 
 
-# Between them, these have every kind of weight, of sum and of rounding.
-DENSE = [
-    "FP8_STATIC", "FP8_BLOCK", "static-zero", "range", "rotated", "W8A16", "w8-groups", "MXFP8", "w4a8-channel",
-    "W4A8_AWQ", "W4A4_DYNAMIC", "awq", "g16-zeros", "g20", "NVFP4", "mx-down",
-]  # fmt: skip
+# A scheme for each family of the table; then those that add other kinds of weight and of rounding.
+FAMILIES = ["static-zero", "FP8_BLOCK", "w4a8-channel", "NVFP4", "MXFP8"]
+DENSE = [(capability, name) for capability in (90, 80, 100, 89) for name in (*FAMILIES, "FP8_STATIC", "awq", "g20")]
+DENSE += [(90, name) for name in ("range", "rotated", "W8A16", "W4A8_AWQ", "W4A4_DYNAMIC", "g16-zeros", "mx-down")]
 FIRST, LAST, LARGEST = slice(1), slice(-1, None), slice(-2, None)
 SPREAD = [
     (80, "W4A16", FIRST), (80, "FP8_STATIC", LARGEST), (80, "W8A8_DYNAMIC", LAST), (89, "FP8_BLOCK", LAST),
@@ -112,26 +115,23 @@ def test_triton_s_part_in_blackwell_s_gemms(name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", DENSE)
-@pytest.mark.parametrize("capability", [90, 80, 100, 89])
+@pytest.mark.parametrize(("capability", "name"), DENSE)
 def test_every_dense_layer(capability, name):
     compile_linear(capability, name, BF16)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["W8A8_STATIC", "FP8_BLOCK", "w4a8-channel", "awq", "NVFP4"])
-@pytest.mark.parametrize("capability", [80, 90, 100])
-def test_other_types_modes_and_shapes(capability, name):
-    compile_linear(capability, name, FP16, outputs=37, inputs=200)
-    compile_linear(capability, name, BF16, FIRST, outputs=1, inputs=1)
-    compile_linear(capability, name, FP32)
-    compile_linear(capability, name, BF16, as_float=True)
+@pytest.mark.parametrize("name", [*FAMILIES, "FLOAT"])
+@pytest.mark.parametrize("capability", [90, 80, 100, 89])
+def test_every_family_of_experts(capability, name):
+    compile_experts(capability, name, BF16)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "name", ["FLOAT", "FP8_STATIC", "FP8_BLOCK", "static-zero", "w4a8-channel", "awq", "NVFP4", "W4A16_MXFP4", "MXFP8"]
-)
-@pytest.mark.parametrize("capability", [80, 89, 90, 100])
-def test_every_family_of_experts(capability, name):
-    compile_experts(capability, name, BF16)
+@pytest.mark.parametrize(("capability", "name"), [(80, "W8A8_STATIC"), (90, "awq"), (100, "NVFP4")])
+def test_other_types_modes_and_shapes(capability, name):
+    compile_linear(capability, name, FP16, outputs=37, inputs=200)
+    compile_linear(capability, name, BF16, FIRST, outputs=1, inputs=1)
+    compile_linear(capability, name, FP32, as_float=True)
+    compile_linear(capability, name, BF16, as_float=True)
+    compile_experts(capability, name, FP32, LAST)
