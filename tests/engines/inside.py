@@ -17,10 +17,12 @@ def cache_scales(model, loading):
 def vision_features(model, loading, pixels, grid):
     if not (config := loading.get("vllm_config")):
         return model.visual(torch.tensor(pixels), torch.tensor(grid)).tolist()
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
     from vllm.model_executor.model_loader import get_model
 
     # The front end, which has no image processor here, was told to leave the tower out.
     config.model_config.multimodal_config.language_model_only = False
+    _ROPE_DICT.clear()  # it holds the dropped tower's meta tensors
     config.compilation_config.static_forward_context.clear()
     return get_model(vllm_config=config).visual(torch.tensor(pixels), grid).tolist()
 

@@ -6,9 +6,10 @@ import torch
 from sglang.srt.layers.quantization.base_config import QuantizationConfig
 
 from mixedq.engines.serving import NAME
+from mixedq.engines.serving.answers import Answers
 
 
-class SglangConfig(QuantizationConfig):
+class SglangConfig(Answers, QuantizationConfig):
     """The rest of mixedq is imported only once this class is in use."""
 
     def __init__(self, fused: dict[str, list[str]] | None = None) -> None:
@@ -17,22 +18,6 @@ class SglangConfig(QuantizationConfig):
         super().__init__()
         self.packed_modules_mapping, self.mapper = fused or {}, None
         loading.install()
-
-    @classmethod
-    def get_name(cls) -> str:
-        return NAME
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.float32, torch.bfloat16, torch.float16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SglangConfig":

@@ -10,7 +10,8 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from torch import Tensor
 
-from mixedq.engines.serving.session import Session, current, head_layout, multiply
+from mixedq.engines.serving.linear import LinearMethod
+from mixedq.engines.serving.session import current, head_layout, multiply
 from mixedq.engines.sglang.experts import experts_method
 from mixedq.layers import Split
 from mixedq.layouts import LinearLayout
@@ -33,10 +34,7 @@ def method_for(config: Any, layer: Any, prefix: str) -> Any:
     return default
 
 
-class MixedQLinearMethod(LinearMethodBase):
-    def __init__(self, session: Session, name: str, layout: LinearLayout) -> None:
-        self.session, self.name, self.layout = session, name, layout
-
+class MixedQLinearMethod(LinearMethod, LinearMethodBase):
     def create_weights(
         self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **extra: Any
     ) -> None:
@@ -46,12 +44,6 @@ class MixedQLinearMethod(LinearMethodBase):
             if group := layer.tp_group:
                 layout = replace(layout, split=Split(group.rank_in_group, group.world_size, group.all_gather))
         self.session.linear(layer, self.name, layout, output_partition_sizes, place)
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        self.session.finish(layer)
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return multiply(layer, x, bias)
 
     def apply_into(self, layer: Any, x: Tensor, output: Tensor, bias: Tensor | None = None) -> Tensor:
         return output.copy_(multiply(layer, x, bias))

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.quantization import QuantizationConfig
 
-from mixedq.engines.serving import NAME
+from mixedq.engines.serving.answers import Answers
 
 HOW = "Set MIXEDQ_RECIPE, for example to W8A8, or give a 'recipe' under quantization_config in --hf-overrides."
 
 
-class VllmConfig(QuantizationConfig):
+class VllmConfig(Answers, QuantizationConfig):
     """The rest of mixedq is imported only once this class is in use."""
 
     def __init__(self, settings: dict[str, Any] | None = None) -> None:
@@ -28,22 +28,6 @@ class VllmConfig(QuantizationConfig):
         from mixedq.engines.vllm import loading
 
         loading.install()
-
-    @classmethod
-    def get_name(cls) -> str:
-        return NAME
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.float32, torch.bfloat16, torch.float16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "VllmConfig":

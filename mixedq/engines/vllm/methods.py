@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, RowParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from mixedq.engines.serving.session import Session, current, head_layout, multiply
+from mixedq.engines.serving.linear import LinearMethod
+from mixedq.engines.serving.session import current, head_layout
 from mixedq.engines.vllm.experts import experts_method
 from mixedq.layers import Split
 from mixedq.layouts import LinearLayout
@@ -33,10 +33,7 @@ def method_for(config: Any, layer: Any, prefix: str) -> Any:
     return MixedQLinearMethod(session, prefix, layout) if session and session.quantizes(prefix, layout) else default
 
 
-class MixedQLinearMethod(LinearMethodBase):
-    def __init__(self, session: Session, name: str, layout: LinearLayout) -> None:
-        self.session, self.name, self.layout = session, name, layout
-
+class MixedQLinearMethod(LinearMethod, LinearMethodBase):
     def create_weights(
         self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **extra: Any
     ) -> None:
@@ -48,12 +45,6 @@ class MixedQLinearMethod(LinearMethodBase):
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         return layer  # the loader gives a tied head its own, quantized copy
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        self.session.finish(layer)
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return multiply(layer, x, bias)
 
 
 def _cache_method(config: Any, layer: Any, prefix: str) -> Any:

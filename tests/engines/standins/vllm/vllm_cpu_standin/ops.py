@@ -77,6 +77,17 @@ def prepare_pos_seq_lens_cpu(
 
 
 @_replaces
+def prepare_mrope_positions_cpu(
+    positions: Tensor, prefill: Tensor, shifts: Tensor, slots: Tensor, starts: Tensor, lengths: Tensor, computed: Tensor
+) -> None:
+    axes = len(positions)
+    for slot, first, end in _requests(slots, starts):
+        where = computed[slot] + torch.arange(end - first)
+        in_prompt = computed[slot] < lengths[slot]
+        positions[:, first:end] = prefill[slot * axes : (slot + 1) * axes, where] if in_prompt else where + shifts[slot]
+
+
+@_replaces
 def combine_sampled_and_draft_tokens_cpu(
     input_ids: Tensor,
     slots: Tensor,
