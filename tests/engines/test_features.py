@@ -78,7 +78,7 @@ def test_vllm_compiles_each_recipe_on_its_own(engines, tmp_path):
         model = tiny("qwen3_moe", tmp_path, num_hidden_layers=1, **MOE).round(scheme)
         outcome = engines("vllm").run(tmp_path, SCORES, recipe=scheme, enforce_eager=False)
         assert distance(outcome[0], model.logits()) < EXACT
-        assert "torch.compile took" in outcome.log
+        assert "saved AOT compiled function" in outcome.log
 
 
 @pytest.mark.parametrize("spelling", ["{0}_proj.{0}_scale", "qkv_proj.{0}_scale", "kv_scale"])
