@@ -83,7 +83,11 @@ def form_of(problem: LinearProblem) -> Form:
                 dot = "e4m3"
     group = weight.group or (_WHOLE_ROW if weight.zero or weight.reround else 0)
     scale, run = _SCALES.get(weight.scale, "float"), 2 if dot == "wide" else 4 * (weight.number.bits == 4)
-    hold = 1 if 90 <= capability(problem.target) < 120 else 2  # as Triton feeds the older, warp-wide instructions
+    hold = 1
+    if not 90 <= capability(problem.target) < 120:
+        # For the warp-wide instructions, Triton gives a thread the more values, the narrower the types on their way.
+        has_bytes = bool(group) and any(dtype and dtype.itemsize == 1 for dtype in (weight.scale, weight.zero))
+        hold = 4 if has_bytes and run == 2 and weight.number.bits == 4 else 2
     return Form(
         weight.number.name, weight.number.bits, dot, group, scale, bool(weight.reround), run, hold, False, has_fp8
     )

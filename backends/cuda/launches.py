@@ -155,7 +155,7 @@ def _quantize(
     ids, experts = routing[:2] if routing else (None, 0)
     device_quantize.quantize[grid](
         x, out, scales, zeros, *own, ids, len(x), experts, repeats, x.shape[1], width, groups, *strides,
-        rounding, together, size, chunks, num_warps=min(max(together * size // 512, 4), 16), **_overlap(problem.target),
+        rounding, together, size, chunks, num_warps=min(max(together * size // 512, 4), 16), **_options(problem.target),
     )  # fmt: skip
     return Inputs(out[: len(x)] if scale_layout == "swizzled" else out, scales, zeros, width)
 
@@ -178,7 +178,7 @@ def gemm(
     device_gemm.gemm[slot_tiles * -(-outputs // tile.n), splits](
         x, w, *gate[:2], out, order, ids, mixing, slots, slot_tiles, experts, outputs, height, depth,
         -(-depth // (tile.k * splits)), form, gate[2], gating, _Shape(tile.n, tile.m, tile.k, tile.stages),
-        num_warps=tile.warps, num_stages=tile.stages, **_overlap(target),
+        num_warps=tile.warps, num_stages=tile.stages, **_options(target),
     )  # fmt: skip
 
 
@@ -187,7 +187,7 @@ def total(target: Target, parts: Tensor, dtype: torch.dtype, routing: Routing | 
     tokens, count, outputs = parts.shape
     out = parts.new_empty(tokens, outputs, dtype=dtype)
     ids, experts = routing[:2] if routing else (None, 0)
-    device_gemm.total[tokens, -(-outputs // 1024)](parts, out, ids, experts, outputs, count, 1024, **_overlap(target))
+    device_gemm.total[tokens, -(-outputs // 1024)](parts, out, ids, experts, outputs, count, 1024, **_options(target))
     return out
 
 
@@ -197,7 +197,7 @@ def route(target: Target, ids: Tensor, experts: int, tile: Tile) -> Routing:
     if len(ids) == 1 or 4 * slots <= experts:
         return Routing(ids, experts)
     order = ids.new_empty((slots // tile.m + experts) * tile.m, dtype=torch.int32)
-    device_gemm.route[experts,](ids, order, slots, len(order), tile.m, 2048, num_warps=8, **_overlap(target))
+    device_gemm.route[experts,](ids, order, slots, len(order), tile.m, 2048, num_warps=8, **_options(target))
     return Routing(ids, experts, order)
 
 
@@ -206,7 +206,7 @@ def expand(target: Target, w: Weights, form: Form, dtype: torch.dtype, rows: ran
     height, depth = _extent(w, form)
     out = w.codes.new_empty(len(rows), depth, dtype=dtype)
     grid = depth // PANEL, -(-len(rows) // 32)
-    device_weights.expand[grid](w, out, rows.start, len(rows), height, depth, form, 32, **_overlap(target))
+    device_weights.expand[grid](w, out, rows.start, len(rows), height, depth, form, 32, **_options(target))
     return out
 
 
@@ -219,5 +219,5 @@ def _power(size: int) -> int:
 
 
 @cache
-def _overlap(target: Target) -> dict[str, bool]:
-    return dict.fromkeys(("OVERLAP", "launch_pdl"), capability(target) >= 90)
+def _options(target: Target) -> dict[str, bool]:
+    return dict.fromkeys(("OVERLAP", "launch_pdl"), capability(target) >= 90) | {"enable_fp_fusion": True}

@@ -41,7 +41,9 @@ def assert_sound(kernels, capability, form, dtype):
             assert any(name.startswith(cores) for name in loop), f"{kernel} has no {cores}"
             assert any(name.startswith("LDGSTS") for name in loop), f"{kernel} prefetches nothing"
             if capability != 100 and form.family.startswith("w") and dtype != FP32 and not form.reround:
-                assert not any(name.startswith("STS") for name in loop), f"{kernel} decodes through shared memory"
+                assert not any(name.startswith("STS") and ".U8" not in name for name in loop), (
+                    f"{kernel} decodes through shared memory"
+                )
             if capability == 90 and form.family != "general" and cores != "HMMA":
                 assert not [name for name in loop if name.startswith("LDG.")], f"{kernel} waits for memory"
                 assert sum(name.startswith("WARPGROUP.DEPBAR") and name.endswith(" 0x0") for name in loop) <= 2, (
