@@ -65,8 +65,7 @@ def _scales(groups: Tensor, spec: WeightSpec) -> Tensor:
 def _search(groups: Tensor, number: Number, peak_codes: tuple[float, ...]) -> Tensor:
     """Try each clipping and keep the one with the least error.
 
-    The scale then keeps the group's length along itself: least squares would shrink every layer a little,
-    and that compounds.
+    Its scale is fitted to keep the group's length: least squares would shrink each layer more, and that compounds.
     Scales take the sign that gives the largest value the longer, negative half of the codes.
     """
     low, high = groups.amin(-1), groups.amax(-1)

@@ -49,6 +49,13 @@ def test_inputs_that_do_not_fit_are_refused(x):
         mixedq.quantize(small_model(), "W8A8")(x)
 
 
+def test_offloaded_weights_are_an_error_and_no_crash():
+    layer = QuantizedLinear.of(random_weight(W8A8, 30, 64))
+    layer.part0.panels = layer.part0.panels.to("meta")
+    with pytest.raises(mixedq.MixedQError, match="moved to meta"):
+        layer(torch.zeros(1, 64))
+
+
 def test_a_cast_leaves_codes_and_scales_alone():
     model, x = mixedq.quantize(small_model(), "W4A8"), torch.randn(4, 128)
     want = model(x)

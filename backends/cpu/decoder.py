@@ -18,7 +18,7 @@ from mixedq.backends.cpu.isa import host_isas
 from mixedq.backends.cpu.jobs import each, integers, jitable, record, start
 from mixedq.backends.cpu.mixing import activate
 from mixedq.backends.cpu.native import call, call_c, free, generated, view_as
-from mixedq.backends.cpu.runners import driver, experts_plans, linear_plans, stack_addresses, thread_pool
+from mixedq.backends.cpu.runners import address_of, driver, experts_plans, linear_plans, stack_addresses, thread_pool
 from mixedq.backends.packed import PackedExperts, PackedLinear
 from mixedq.schemes import Gating
 
@@ -84,7 +84,7 @@ class DecoderLayer:
         fields = {f"{name}_norm": weight.data_ptr() for name, weight in self.norms.items()}
         for role, (packed, bias) in self.projections.items():
             fields[f"{role}_plan"] = linear_plans(packed.kernel.layout(packed.problem))(0, float_activations, 1)
-            fields[f"{role}_weight"] = packed.tensors["panels"].data_ptr()
+            fields[f"{role}_weight"] = address_of(packed.tensors["panels"])
             fields[f"{role}_bias"] = 0 if bias is None else bias.data_ptr()
         if routing := self.routing:
             bank = routing.experts

@@ -20,6 +20,7 @@ from mixedq.backends.cpu.native import compiled, generated
 from mixedq.backends.cpu.plan import PLAN
 from mixedq.backends.cpu.prepare import BLOCK, prepare
 from mixedq.backends.kernel import LinearRunner, MoEProblem, MoERunner, Tensors
+from mixedq.errors import MixedQError
 
 Plans = Callable[[int, bool, int], int]  # a plan's address, by input type, float activations and token count
 _CHUNK_BYTES = 2**17  # with the next chunk and the tokens, this stays in a second-level cache
@@ -45,7 +46,7 @@ def linear_runner(layout: Layout) -> LinearRunner:
             bias = (bias if bias.dtype in _DTYPE_INDEX else bias.float()).contiguous()
             bias_address, bias_dtype = bias.data_ptr(), _DTYPE_INDEX[bias.dtype]
         tokens, out = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
-        plan, weight = plans(dtype, float_activations, tokens), tensors["panels"].data_ptr()
+        plan, weight = plans(dtype, float_activations, tokens), address_of(tensors["panels"])
         threads = torch.get_num_threads()
         if not run(pool, threads, plan, weight, x.data_ptr(), dtype, tokens, bias_address, bias_dtype, out.data_ptr()):
             raise MemoryError(f"No memory is left to multiply {tokens} tokens.")
@@ -76,8 +77,14 @@ def moe_runner(problem: MoEProblem, layouts: dict[str, Layout]) -> MoERunner:
     return runner
 
 
+def address_of(weight: Tensor) -> int:
+    if not weight.is_cpu:
+        raise MixedQError(f"A layer's packed weights were moved to {weight.device}. Move whole layers, with .to().")
+    return weight.data_ptr()
+
+
 def stack_addresses(tensors: Tensors) -> list[int]:
-    return [tensors[role].data_ptr() if role in tensors else 0 for role in ("gate", "up", "down")]
+    return [address_of(tensors[role]) if role in tensors else 0 for role in ("gate", "up", "down")]
 
 
 @cache
