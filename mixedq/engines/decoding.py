@@ -171,7 +171,7 @@ class _Bound:
 
     def _watched(self) -> Iterator[object]:
         """Attributes are read anew, because quantizing a layer again replaces its whole dictionary."""
-        return chain(*self.contents, *map(dict.values, map(vars, self.inner)), [self.inner])  # the last marks the end
+        return chain(*self.contents, *(vars(m).values() for m in self.inner), [self.inner])  # the last marks the end
 
     def _state(self, layer: Any) -> list[object]:
         config = getattr(layer.self_attn, "config", None)
