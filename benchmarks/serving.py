@@ -6,11 +6,9 @@ tests/engines/install.sh
 
 import argparse
 import json
-import os
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -29,22 +27,6 @@ def speed(running: Server, model: str, streams: int, tokens: int, seed: int) -> 
         return json.load(connection.getresponse())["usage"]["completion_tokens"] / (time.perf_counter() - start)
 
 
-@contextmanager
-def real_time(running: Server) -> Iterator[None]:
-    """What `chrt -f 10` does, for the server's threads and only while they are timed."""
-
-    def schedule(policy: int, priority: int) -> None:
-        for thread in (thread for process in running.processes() for thread in process.glob("task/*")):
-            with suppress(ProcessLookupError):
-                os.sched_setscheduler(int(thread.name), policy, os.sched_param(priority))
-
-    schedule(os.SCHED_FIFO, 10)
-    try:
-        yield
-    finally:
-        schedule(os.SCHED_OTHER, 0)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engine", choices=COMMANDS)
@@ -53,7 +35,6 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--real-time", action="store_true", help="time at real-time priority, on a busy machine")
     options = parser.parse_args()
 
     speeds = {}
@@ -64,8 +45,7 @@ def main() -> None:
         ):
             for streams in options.streams:
                 speed(running, options.model, streams, 2, seed=0)
-                with real_time(running) if options.real_time else nullcontext():
-                    runs = [speed(running, options.model, streams, options.tokens, 1 + n) for n in range(REPEATS)]
+                runs = [speed(running, options.model, streams, options.tokens, 1 + n) for n in range(REPEATS)]
                 speeds[recipe, streams] = max(runs)
     print(
         f"| engine | streams | {options.dtype}, tokens/s | {options.recipe}, tokens/s | ratio |\n|---|---|---|---|---|"
