@@ -19,6 +19,10 @@ LinearRunner = Callable[[Tensor, Tensor | None, Tensors, bool], Tensor]
 MoERunner = Callable[[Tensor, Tensor, Tensor, Tensors, bool], Tensor]
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 @dataclass(frozen=True)
 class Target:
     """A kind of chip, such as `cuda:sm90`. It need not be present."""

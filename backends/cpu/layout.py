@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mixedq.backends.cpu.isa import Isa
+from mixedq.backends.kernel import round_up
 from mixedq.schemes import E2M1, E4M3, INT4, INT8, LinearScheme, Rule, Weight, WeightSpec
 
 LINE = 64  # bytes in a cache line
@@ -22,10 +23,6 @@ SMOOTH_OFFSET = LINE
 _LONGEST_SPAN = 1024
 _HUGE_PAGE = 2**21
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # torch copies and indexes every type as these
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def span_of(scheme: LinearScheme) -> int:

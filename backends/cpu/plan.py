@@ -1,8 +1,7 @@
 """A layer's sizes and generated functions, as compiled code reads them."""
 
-import numpy as np
-
 from mixedq.backends.cpu.emit import I64, Value
+from mixedq.backends.cpu.jobs import record
 
 _FIELDS = (
     "inputs", "outputs", "span", "spans", "panels", "panel_bytes", "head_bytes",
@@ -12,7 +11,7 @@ _FIELDS = (
     "work_bytes",  # of the memory that each thread needs for itself
     "prepare", "multiply",  # addresses of functions
 )  # fmt: skip
-PLAN = np.dtype([(name, np.int64) for name in _FIELDS])
+PLAN = record(*_FIELDS)
 
 
 def table_row(table: Value, row: Value | int, columns: int) -> list[Value]:

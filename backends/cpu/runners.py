@@ -13,13 +13,13 @@ from torch import Tensor
 from mixedq.backends.cpu import drivers, jobs
 from mixedq.backends.cpu.design import NOTE_BYTES, Design, choose
 from mixedq.backends.cpu.floats import DTYPES
-from mixedq.backends.cpu.layout import LINE, Layout, round_up
+from mixedq.backends.cpu.layout import LINE, Layout
 from mixedq.backends.cpu.mixing import activate, combine
 from mixedq.backends.cpu.multiply import BATCH, multiply
 from mixedq.backends.cpu.native import compiled, generated
 from mixedq.backends.cpu.plan import PLAN
 from mixedq.backends.cpu.prepare import BLOCK, prepare
-from mixedq.backends.kernel import LinearRunner, MoEProblem, MoERunner, Tensors
+from mixedq.backends.kernel import LinearRunner, MoEProblem, MoERunner, Tensors, round_up
 from mixedq.errors import MixedQError
 
 Plans = Callable[[int, bool, int], int]  # a plan's address, by input type, float activations and token count

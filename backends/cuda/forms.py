@@ -60,10 +60,6 @@ def unsupported(target: Target) -> str | None:
     return None if capability(target) >= 80 else "needs an NVIDIA GPU of compute capability 8.0 or newer"
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def form_of(problem: LinearProblem) -> Form:
     """Codes meet in 8 bits where scales can be applied to long sums. Otherwise both sides are scaled first."""
     weight, activation = problem.scheme.weight, problem.scheme.activation

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from mixedq.backends.cuda import device_gemm, device_quantize, device_weights
-from mixedq.backends.cuda.forms import PANEL, Form, capability, has_zero_point, round_up, wide_type
+from mixedq.backends.cuda.forms import PANEL, Form, capability, has_zero_point, wide_type
 from mixedq.backends.cuda.table import Tile
-from mixedq.backends.kernel import LinearProblem, Target, Tensors
+from mixedq.backends.kernel import LinearProblem, Target, Tensors, round_up
 from mixedq.schemes import ActivationSpec, Gating, Rule
 
 CODE_TYPES = {"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e2m1": torch.uint8}

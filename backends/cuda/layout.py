@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mixedq.backends.cuda.forms import PANEL, ROWS, Form, has_zero_point, round_up
-from mixedq.backends.kernel import LinearProblem, Tensors
+from mixedq.backends.cuda.forms import PANEL, ROWS, Form, has_zero_point
+from mixedq.backends.kernel import LinearProblem, Tensors, round_up
 from mixedq.schemes import Weight, pack_nibbles, unpack_bits
 
 INPUT_SIDE = ("input_scale", "input_zero", "smooth", "permutation")

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mixedq.backends.cuda import layout
-from mixedq.backends.cuda.forms import PANEL, Form, form_of, round_up, unsupported
+from mixedq.backends.cuda.forms import PANEL, Form, form_of, unsupported
 from mixedq.backends.cuda.table import Tile, launch_table, tile_for
-from mixedq.backends.kernel import LinearKernel, LinearProblem, LinearRunner, Tensors
+from mixedq.backends.kernel import LinearKernel, LinearProblem, LinearRunner, Tensors, round_up
 from mixedq.schemes import E2M1, E4M3, INT4, INT8, Rule, Weight
 
 if TYPE_CHECKING:

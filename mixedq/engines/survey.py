@@ -15,12 +15,10 @@ from mixedq.engines.modules import find_layers
 from mixedq.engines.transformers import _model_class, _quiet, _renames
 from mixedq.errors import MixedQError
 from mixedq.layouts import ExpertsLayout, LinearLayout
-from mixedq.loader import Loader
+from mixedq.loader import WRONG_MODEL, Loader
 
 Tensors = dict[str, torch.Tensor]
 Rename = Callable[[Tensors], Tensors]
-
-_WRONG_MODEL = "Check that config.json belongs to these weights, and download or export them again."
 
 
 class Survey:
@@ -91,7 +89,7 @@ class Survey:
                 claimed.update([name] if claim is not None else [])
         if not failed:
             for problem in self._float_problems(loader, claimed):
-                yield f"{self.config.checkpoint.folder.location}: {problem}. {_WRONG_MODEL}"
+                yield f"{self.config.checkpoint.folder.location}: {problem}. {WRONG_MODEL}"
 
     def _float_problems(self, loader: Loader, claimed: set[str]) -> Iterator[str]:
         model, state = self.model, self.model.state_dict()
