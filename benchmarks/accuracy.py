@@ -53,10 +53,10 @@ def command_for(case, out, options, tokenizer):
     from transformers import AutoConfig
 
     from mixedq.quantizer.job import SPREAD
-    from mixedq.quantizer.text import read_windows
+    from mixedq.quantizer.text import Text
 
     if case in PEERS:
-        windows = read_windows(options.calibration, tokenizer, options.tokens, WINDOW, spread=SPREAD)
+        windows = Text(options.calibration, tokenizer, SPREAD * options.tokens).windows(options.tokens, WINDOW)
         (file := options.folder / "windows.json").write_text(json.dumps(windows.tolist()))
         return [options.peer_python, __file__, "--as-peer", options.model, out, file, case]
     if case in POSITIONS:
@@ -96,7 +96,7 @@ def main():
     from mixedq.engines.generation import load_tokenizer
     from mixedq.quantizer.evaluation import evaluate
     from mixedq.quantizer.job import Job
-    from mixedq.quantizer.text import read_windows
+    from mixedq.quantizer.text import Text
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
@@ -110,7 +110,7 @@ def main():
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     tokenizer = load_tokenizer(options.model)
-    texts = {path.name: read_windows(path, tokenizer, options.scored, WINDOW) for path in options.text}
+    texts = {path.name: Text(path, tokenizer, options.scored).windows(options.scored, WINDOW) for path in options.text}
     reference = remember_logits(mixedq.load(options.model, dtype=torch.float32))
     print("| case | text | bits | KL | top-1 | perplexity (float) | CPU s | wall s |\n" + "|---" * 8 + "|")
     for case in options.case:

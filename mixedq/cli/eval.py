@@ -36,14 +36,15 @@ def command(
     from mixedq.engines.generation import load_tokenizer
     from mixedq.quantizer.evaluation import evaluate, layer_losses
     from mixedq.quantizer.plot import draw, new_figure
-    from mixedq.quantizer.text import context_length, read_windows, require_language_model
+    from mixedq.quantizer.text import Text, context_length, require_language_model
 
     if plot and not (against or recipe):
         raise MixedQError("--plot compares layers with the float model's. Name that with --against.")
     figure = plot and new_figure(plot)
     mixedq.MixedQConfig.from_pretrained(model, recipe, revision)  # the cheap checks come first
-    tokenizer = load_tokenizer(model, revision, trust_remote_code)
-    read_windows(text, tokenizer, 2, 2)
+    name, commit = (against, None) if against else (model, revision)
+    is_quantized = mixedq.MixedQConfig.from_pretrained(name, revision=commit).is_quantized
+    scored = Text(text, load_tokenizer(model, revision, trust_remote_code), tokens)
     dtype = dtype or ("float32" if backend_for(device or best_device()).name == "cpu" else None)
 
     def load(name: str, rules: str | None, commit: str | None) -> Any:
@@ -52,13 +53,11 @@ def command(
             return mixedq.load(name, rules, device, dtype, **options)
 
     loaded = load(model, recipe, revision)
-    windows = read_windows(text, tokenizer, tokens, context_length(loaded, window))
+    windows = scored.windows(tokens, context_length(loaded, window))
     require_language_model(loaded, windows, model)
     reference = None
     if against or recipe:
-        name, commit = (against, None) if against else (model, revision)
-        quantized = mixedq.MixedQConfig.from_pretrained(name, revision=commit).is_quantized
-        reference = load(name, "FLOAT" if quantized else None, commit)
+        reference = load(name, "FLOAT" if is_quantized else None, commit)
         require_language_model(reference, windows, name)
     with progress_bar("Scoring") as progress:
         result = evaluate(loaded, windows, reference, progress)

@@ -25,7 +25,7 @@ from mixedq.quantizer.gptq import FEWEST_TOKENS
 from mixedq.quantizer.plan import Planner, as_recipe
 from mixedq.quantizer.saving import Export, check_destination, publish, staging, untied
 from mixedq.quantizer.source import Hollow, Projection, projections
-from mixedq.quantizer.text import context_length, read_windows, require_language_model
+from mixedq.quantizer.text import Text, context_length, require_language_model
 from mixedq.quantizer.writers import CompressedTensorsWriter, writer_class
 from mixedq.quantizer.writers.base import Form
 from mixedq.recipe import Recipe
@@ -77,23 +77,22 @@ class Job:
             raise MixedQError(f"{self.out} holds the model that is being read. Name another folder.")
         if recipe:
             recipe.check(config.linear_names())
-        tokenizer = self.calibration and load_tokenizer(self.model, self.revision, self.trust_remote_code)
+        text = windows = None
         if self.calibration:
-            read_windows(self.calibration, tokenizer, LEAST_TOKENS, LEAST_TOKENS, LEAST_TOKENS)
+            tokenizer = load_tokenizer(self.model, self.revision, self.trust_remote_code)
+            text = Text(self.calibration, tokenizer, SPREAD * self.tokens, LEAST_TOKENS)
         device = backend_for(self.device or best_device()).device
         assert device is not None
         hollow = Hollow(config, device, self.trust_remote_code)
-        windows = None
-        if self.calibration:
-            window = context_length(hollow.model, self.window)
-            windows = read_windows(self.calibration, tokenizer, self.tokens, window, LEAST_TOKENS, SPREAD)
+        if text:
+            windows = text.windows(self.tokens, context_length(hollow.model, self.window))
             require_language_model(hollow.model, windows, self.model)
         planner = Planner(kind(hollow.dtype), target, self.portable, windows is not None)
         with staging(out) as folder:
             _check_biases(hollow, planner)
             forms = _followed(recipe, hollow, planner) if recipe else self._chosen(hollow, planner, windows, folder)
-            self.say(text := _assign(forms, hollow, planner, folder))
-            (folder / RECIPE_FILE).write_text(text + "\n", encoding="utf-8")
+            self.say(rules := _assign(forms, hollow, planner, folder))
+            (folder / RECIPE_FILE).write_text(rules + "\n", encoding="utf-8")
             export = Export(folder, planner.writer)
             self._convert(hollow, windows, export)
             for file in sorted(config.checkpoint.folder.files):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from io import TextIOWrapper
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,31 +18,34 @@ _PIECE = 2**16  # characters of plain text that are tokenized at once
 _RECORD = 'Each line is {"text": "..."} or {"messages": [{"role": "...", "content": "..."}, ...]}.'
 
 
-def read_windows(path: Path, tokenizer: Any, tokens: int, window: int, least: int = 2, spread: int = 1) -> Tensor:
-    """Up to `tokens` token ids as [windows, length], from at least `least`.
+class Text:
+    """The first `most` tokens of a file that has at least `least`. It is read once, as a pipe must be."""
 
-    The windows are evenly spaced over the first `spread * tokens` tokens, and no more of the file is read.
-    """
-    ids: list[int] = []
-    try:
-        for piece in _token_pieces(path, tokenizer):
-            ids += piece
-            if len(ids) >= tokens * spread:
-                break
-    except UnicodeError as error:
-        raise MixedQError(f"{path} is not UTF-8 text ({error}). Give plain text or JSON lines, in UTF-8.") from error
-    except OSError as error:
-        raise MixedQError(f"{path} cannot be read: {error.strerror}. Give a file of text or JSON lines.") from error
-    if len(ids) < least:
-        found = f"is too short: it has {len(ids)} tokens" if ids else "is empty"
-        raise MixedQError(f"{path} {found}. Give text of at least {least} tokens.")
-    start = _start_of_text(tokenizer)
-    length = min(window, tokens, len(ids) + len(start)) - len(start)
-    available = min(len(ids), tokens * spread) // length
-    windows = torch.tensor(ids[: available * length]).view(available, length)
-    count = min(available, max(tokens // window, 1))
-    chosen = windows[torch.arange(count) * available // count]
-    return torch.cat([chosen.new_tensor(start).expand(count, -1), chosen], 1)
+    def __init__(self, path: Path, tokenizer: Any, most: int, least: int = 2) -> None:
+        ids: list[int] = []
+        try:
+            for piece in _token_pieces(path, tokenizer):
+                ids += piece
+                if len(ids) >= most:
+                    break
+        except UnicodeError as error:
+            raise MixedQError(f"{path} is not UTF-8 text ({error}). Give plain text or JSON lines.") from error
+        except OSError as error:
+            raise MixedQError(f"{path} cannot be read: {error.strerror}. Give a file of text or JSON lines.") from error
+        if len(ids) < least:
+            found = f"is too short: it has {len(ids)} tokens" if ids else "is empty"
+            raise MixedQError(f"{path} {found}. Give text of at least {least} tokens.")
+        self.ids = torch.tensor(ids[:most])
+        # Models that were trained with a first token lose their footing without it.
+        self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+
+    def windows(self, tokens: int, window: int) -> Tensor:
+        """Up to `tokens` token ids as [windows, length], evenly spaced over the text."""
+        length = min(min(window, tokens) - len(self.start), len(self.ids))
+        available = self.ids.unfold(0, length, length)
+        count = min(len(available), max(tokens // window, 1))
+        chosen = available[torch.arange(count) * len(available) // count]
+        return torch.cat([chosen.new_tensor(self.start).expand(count, -1), chosen], 1)
 
 
 def context_length(model: Any, window: int) -> int:
@@ -56,22 +60,17 @@ def require_language_model(model: Any, windows: Tensor, name: str) -> None:
         raise MixedQError(f"{name} has {size} tokens, but the tokenizer gave token {highest}. Use the model's own.")
 
 
-def _start_of_text(tokenizer: Any) -> list[int]:
-    """Models that were trained with a first token lose their footing without it."""
-    return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-
-
 def _token_pieces(path: Path, tokenizer: Any) -> Iterator[list[int]]:
     def encode(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    with path.expanduser().open(encoding="utf-8-sig") as file:
+    with path.expanduser().open("rb") as raw, TextIOWrapper(raw, json.detect_encoding(raw.peek())) as file:
         head = ""
         while not head.strip() and (line := file.readline(_PIECE)):
             head = head[-_PIECE:] + line
         if not head.strip():
             return
-        if path.suffix.lower() in (".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', head):
+        if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', head):
             head += "" if head.endswith("\n") else file.readline(LONGEST_RECORD)
             lines = chain(head.removesuffix("\n").split("\n"), iter(lambda: file.readline(LONGEST_RECORD), ""))
             for number, line in enumerate(lines, 1):
@@ -98,7 +97,9 @@ def _record_text(line: str, tokenizer: Any, where: str) -> str:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
-        problem = f"is longer than {LONGEST_RECORD} characters" if len(line) >= LONGEST_RECORD else "is not JSON"
+        problem = (
+            f"is longer than {LONGEST_RECORD} characters" if len(line) >= LONGEST_RECORD else "is not JSON on its own"
+        )
         raise MixedQError(f"{where} {problem}. {_RECORD}") from error
     content = (record.get("messages") or record.get("text")) if isinstance(record, dict) else record
     if isinstance(content, str):

@@ -21,7 +21,7 @@ from mixedq.errors import MixedQError
 from mixedq.quantizer import budget, saving
 from mixedq.quantizer.calibration import Calibration
 from mixedq.quantizer.source import Hollow
-from mixedq.quantizer.text import read_windows
+from mixedq.quantizer.text import Text
 from tests.exported import ROOT, relative_error
 from tests.quantizer import tiny
 
@@ -128,8 +128,9 @@ def test_what_the_source_has_and_the_output_cannot_hold_is_refused(source, tmp_p
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [("a.txt", b"", "is empty"), ("a.txt", b" \r\n\n", "is empty"), ("a.txt", b"Too little.", "too short: it has 11"),
-     ("a.txt", b"\xff\xfe" * 400, "not UTF-8"), ("a.jsonl", b'{"text": ""}\n', "is empty"),
+     ("a.txt", b"caf\xe9 " * 400, "not UTF-8"), ("a.jsonl", b'{"text": ""}\n', "is empty"),
      ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "line 3, is not JSON"),
+     ("a.json", json.dumps([{"text": "a"}] * 99, indent=2).encode(), "line 1, is not JSON on its own"),
      ("a", b'{"body": "a"}\n', "line 1, has neither"),
      ("a.jsonl", b'{"messages": ["a"]}', "neither text nor messages")],
 )  # fmt: skip
@@ -140,24 +141,31 @@ def test_bad_calibration_data(source, tmp_path, name, data, message):
 
 
 def decoded(path, tokenizer):
-    return tokenizer.decode(read_windows(path, tokenizer, 10**6, 10**6)[0])
+    return tokenizer.decode(Text(path, tokenizer, 10**6).ids)
 
 
-@pytest.mark.parametrize(("start", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
-def test_text_records_and_chats(tmp_path, start, newline):
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_text_records_and_chats(tmp_path, encoding, newline):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
     records = "".join(json.dumps(each) + "\n" for each in ({"text": "Één"}, {"text": ""}, {"messages": chat}, chat))
     long_text = "\nA line of words.\n" * 9000
     for name, text, expected in (("a", records, "Één\n\n" + "<user>Hi<assistant>Ho" * 2), ("b", long_text, long_text)):
-        (tmp_path / name).write_text(start + text, encoding="utf-8", newline=newline)
+        (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
         assert decoded(tmp_path / name, tokenizer) == expected
+
+
+def test_calibration_data_may_come_through_a_pipe(source, tmp_path):
+    with tiny.piped_text() as pipe:
+        tiny.quantize(source(), tmp_path / "piped", "W8A16", calibration=pipe, tokens=256)
+    tiny.quantize(source(), tmp_path / "stored", "W8A16", tokens=256)
+    assert contents(tmp_path / "piped") == contents(tmp_path / "stored")
 
 
 def test_no_more_of_a_file_is_read_than_is_needed(tmp_path):
     (tmp_path / "a").write_bytes(b"word " * 100_000 + b"\xff")
-    assert read_windows(tmp_path / "a", tiny.tokenizer(), 1024, 64, spread=16).shape == (16, 64)
+    assert Text(tmp_path / "a", tiny.tokenizer(), 16 * 1024).windows(1024, 64).shape == (16, 64)
 
 
 def test_a_folder_is_replaced_only_on_request(source, tmp_path):

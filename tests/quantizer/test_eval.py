@@ -70,6 +70,11 @@ def test_a_float_model_alone_has_only_a_perplexity(source):
     assert result["kl"] is None
 
 
+def test_the_text_may_come_through_a_pipe(source):
+    with tiny.piped_text() as pipe:
+        assert command(source(), "--text", pipe) == command(source())
+
+
 def test_refusals(source):
     with pytest.raises(MixedQError, match="different vocabularies"):
         command(source(), "--against", source(vocab_size=300))

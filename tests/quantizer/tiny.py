@@ -1,5 +1,7 @@
 """Tiny models with a tokenizer of bytes, and the outlier channels that real models have."""
 
+import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -61,6 +63,13 @@ def quantize(model, out, recipe=None, calibrate=True, **options):
     data = {"calibration": TEXT, "tokens": 1024, "window": 64} if calibrate else {}
     Job(str(model), out, recipe, device="cpu", say=said.append, **data | options).run()
     return "\n".join(said)
+
+
+@contextmanager
+def piped_text():
+    """What a shell makes of `<(cat TEXT)`."""
+    with subprocess.Popen(["cat", TEXT], stdout=subprocess.PIPE) as process:
+        yield Path(f"/dev/fd/{process.stdout.fileno()}")
 
 
 def held_out():
