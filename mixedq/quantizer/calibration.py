@@ -119,7 +119,7 @@ class Calibration:
                 if layer.is_pending and (key := (role == "down", layer.scheme)) not in blanks:
                     inners = (inner(each, x[own]) for each, (own, _) in zip(experts, places, strict=True) if len(own))
                     blanks[key] = _blank(layer, inners if role == "down" else [x])
-            self.rounded_experts += len(tokens) < FEWEST_TOKENS
+            self.rounded_experts += len(tokens) < FEWEST_TOKENS and any(layer.is_pending for layer in expert.values())
             weights = shares[tokens, choices, None].float() * importance[tokens]
             given, wanted = Sample(x[tokens], ideal[tokens], weights), inner(expert, ideal[tokens])
             for layers in alike(layer for role, layer in expert.items() if role != "down"):

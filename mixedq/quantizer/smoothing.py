@@ -1,5 +1,6 @@
 """Evening out a layer's input channels, by factors that fold into the norm or layer that makes the input."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mixedq.names import normal
+from mixedq.quantizer.gptq import FEWEST_TOKENS
 from mixedq.quantizer.source import Experts, Projection
 from mixedq.quantizer.streams import first, watching
 from mixedq.quantizer.structure import Stage
@@ -50,22 +52,23 @@ def smooth(
         if fold.probe not in folds and _is_wanted(fold) and _holds(fold, probe, expected):
             folds[fold.probe] = fold
     folds |= {fold.probe: fold for fold in _within_experts(stages) if _is_wanted(fold)}
-    energies: dict[nn.Module, Tensor] = {}
+    energies, tokens = dict[nn.Module, Tensor](), Counter[nn.Module]()
 
     def add(module: nn.Module, args: tuple[Any, ...], _: Any) -> None:
         squares = args[0].flatten(0, -2).float().square()
         norms = squares.mean(1, keepdim=True)  # a few tokens are thousands of times the rest, and must not decide alone
-        energies[module] = energies.get(module, 0) + (
-            squares * (4 * norms.median() / norms).nan_to_num().clamp_max(1)
-        ).sum(0)
+        weights = (4 * norms.median() / norms).nan_to_num().clamp_max(1)
+        energies[module] = energies.get(module, 0) + (squares * weights).sum(0)
+        tokens[module] += len(squares)
 
     seen = 0
     with watching(folds, add):
         for call in calls:
             if seen < _SAMPLED_TOKENS:
                 seen += first(call())[..., 0].numel()
-    for module in (module for module in reversed(folds) if module in energies):
-        folds[module].apply(_factors(folds[module], energies[module]), dtype)
+    for module, fold in reversed(folds.items()):
+        if tokens[module] >= FEWEST_TOKENS:  # a rare expert's loud channels are chance
+            fold.apply(_factors(fold, energies[module]), dtype)
     return {module for fold in folds.values() for module in (fold.maker, *fold.readers)}
 
 

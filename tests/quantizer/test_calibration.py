@@ -78,6 +78,18 @@ def test_an_expert_without_tokens_is_rounded(source, tmp_path, recipe):
     assert relative_error(down.to_float()[0], tensors["model.layers.0.mlp.experts.down_proj"][3].T) < 0.11
 
 
+def test_a_few_tokens_do_not_rescale_an_expert(source, tmp_path):
+    model, recipe = source("granitemoe", num_local_experts=32, num_hidden_layers=1), "W4A16:plain,*.experts.0=FLOAT"
+    said = tiny.quantize(model, tmp_path / "out", recipe, tokens=256)
+    got, rounded = (
+        each.model.layers[0].block_sparse_moe.experts.unpack()
+        for each in (mixedq.load(tmp_path / "out"), mixedq.load(model, recipe))
+    )
+    same = sum(torch.equal(got[f"{i}.down"].dequantize(), rounded[f"{i}.down"].dequantize()) for i in range(1, 32))
+    assert same > 24
+    assert f"# {same} experts saw under 64 tokens" in said
+
+
 @pytest.mark.parametrize("name", ["fp8/moe", "compressed-tensors/fp8_block", "modelopt/int4_awq", "gptq-awq/gptq_int4"])
 @pytest.mark.parametrize("calibrate", [False, True])
 def test_the_source_may_be_quantized(tmp_path, name, calibrate):
