@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from mixedq.engines.modules import Layout, find_layers
+from mixedq.engines.streaming import Progress
 from mixedq.errors import MixedQError
 from mixedq.layers import QuantizedModule
 from mixedq.layouts import LinearLayout
 from mixedq.schemes import Weight
 
-Progress = Callable[[int, int], None]
 ATTRIBUTED_WINDOWS = 2
 _ROWS = 128  # of logits at a time: a vocabulary is wide
 _LEAST_LIKENESS = 0.7  # the cosine below which two matrices are not one matrix, rounded

@@ -9,8 +9,8 @@ from mixedq.backends.packed import Packed
 from mixedq.errors import RecipeError
 from mixedq.layouts import ExpertsLayout
 from mixedq.names import stays_float
+from mixedq.quantizer.export import STOCK_EXPERTS, STOCK_LINEARS
 from mixedq.quantizer.grid import needs_range
-from mixedq.quantizer.saving import STOCK_EXPERTS, STOCK_LINEARS
 from mixedq.quantizer.source import Projection
 from mixedq.quantizer.writers.base import Form, Inexpressible, Writer, require
 from mixedq.recipe import Recipe, parse_scheme

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import mixedq
 from mixedq.cli import app
 from mixedq.errors import MixedQError
-from mixedq.quantizer import budget, saving
+from mixedq.quantizer import budget, export
 from mixedq.quantizer.calibration import Calibration
 from mixedq.quantizer.source import Hollow
 from mixedq.quantizer.text import Text
@@ -183,15 +183,32 @@ def test_a_folder_is_replaced_only_on_request(source, tmp_path):
     (notes / "thesis.txt").write_text("mine")
     with pytest.raises(MixedQError, match="not a model's folder"):
         tiny.quantize(source(), notes, "W4A16", False, overwrite=True)
+    notes.rename(out / "notes")
+    with pytest.raises(MixedQError, match="would also delete notes"):
+        tiny.quantize(source(), out, "W4A16", False, overwrite=True)
+    (out / "notes").rename(notes)
     assert contents(out) == before
     tiny.quantize(source(), out, "W4A16", False, overwrite=True)
     assert contents(out) != before
     assert sorted(tmp_path.iterdir()) == [notes, out]
 
 
+@pytest.mark.parametrize("format", ["modelslim", "modelopt"])
+def test_each_formats_own_output_can_be_replaced(source, tmp_path, format):
+    tiny.quantize(source(), tmp_path / "out", "W8A16", False, format=format)
+    tiny.quantize(source(), tmp_path / "out", "W8A16", False, overwrite=True)
+    assert not list((tmp_path / "out").glob("*quant*"))
+
+
+def test_a_mount_point_is_refused_before_any_work(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == tmp_path)
+    with pytest.raises(MixedQError, match="Name a new folder inside it"):
+        tiny.quantize(source(), tmp_path, "W8A16", False)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "failure", "raised"),
-    [(saving, "save_file", OSError(errno.ENOSPC, "No space left on device"), MixedQError),
+    [(export, "save_file", OSError(errno.ENOSPC, "No space left on device"), MixedQError),
      (os, "fsync", OSError(errno.ENOSPC, "No space left on device"), MixedQError),
      (Calibration, "fit_block", KeyboardInterrupt(), KeyboardInterrupt)],
 )  # fmt: skip

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import mixedq
 from mixedq.errors import MixedQError
-from mixedq.quantizer import saving
+from mixedq.quantizer import export
 from mixedq.quantizer.source import Projection
 from tests.exported import ROOT, relative_error
 from tests.quantizer import tiny
@@ -149,9 +149,10 @@ def test_what_transformers_would_get_wrong_does_not_load_there(source, tmp_path,
 def test_save_pretrained_keeps_the_logits(source, tmp_path, kind, recipe):
     model = mixedq.quantize(tiny.stock(source(kind)), recipe)
     tiny.tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "quantization_results.json").write_text("{}")
     model.save_pretrained(tmp_path)
     assert relative_error(tiny.logits(tmp_path), tiny.logits(model)) < 1e-6
-    assert (tmp_path / "tokenizer.json").exists()
+    assert {"tokenizer.json", "quantization_results.json"} < {file.name for file in tmp_path.iterdir()}
     with pytest.raises(MixedQError, match="already holds a model"):
         model.save_pretrained(tmp_path)
 
@@ -167,6 +168,15 @@ def test_save_pretrained_converts_a_vendors_checkpoint(tmp_path, name):
     assert relative_error(after(x), before(x)) < 1e-6
 
 
+def test_save_pretrained_into_a_folder_needs_nothing_beside_it(source, tmp_path):
+    """The folder may be a mounted volume, or its parent another user's."""
+    (out := tmp_path / "out").mkdir()
+    before = tmp_path.stat().st_mtime_ns
+    mixedq.load(source(), "W8A16").save_pretrained(out)
+    assert tmp_path.stat().st_mtime_ns == before
+    assert {file.name for file in out.iterdir()} == {"config.json", "generation_config.json", "model.safetensors"}
+
+
 def test_save_pretrained_refuses_what_it_would_lose(tmp_path):
     for name in ("modelopt/int8_sq", "modelslim/anti_outlier_norm_bias"):
         with pytest.raises(MixedQError, match="cannot be saved"):
@@ -177,7 +187,7 @@ def test_save_pretrained_refuses_what_it_would_lose(tmp_path):
 @pytest.mark.parametrize("format", ["compressed-tensors", "modelslim", "modelopt"])
 def test_shards(source, tmp_path, monkeypatch, format):
     tiny.quantize(source(), tmp_path / "whole", "W8A16:plain", False, format=format)
-    monkeypatch.setattr(saving, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
     tiny.quantize(source(), tmp_path / "shards", "W8A16:plain", False, format=format)
     assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 2
     assert torch.equal(tiny.logits(tmp_path / "shards"), tiny.logits(tmp_path / "whole"))
