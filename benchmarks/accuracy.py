@@ -9,7 +9,7 @@ Transformers, so it runs in another environment, on the very windows that mixedq
 
 import argparse
 import json
-import resource
+import os
 import subprocess
 import sys
 import time
@@ -30,7 +30,7 @@ PEERS = ("llm-compressor", "llm-compressor-W4A4")
 
 
 def run_peer(model, out, windows, case):
-    """GPTQ with llm-compressor's defaults, at mixedq's bits: symmetric INT4 in groups of 64."""
+    """GPTQ with llm-compressor's defaults, at mixedq's bits: symmetric INT4 in groups of 64. It unstacks experts itself."""
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier
@@ -70,12 +70,14 @@ def command_for(case, out, options, tokenizer):
     return [sys.executable, "-m", "mixedq", "quantize", options.model, out, *arguments, *data]
 
 
-def timed(command):
-    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    return f"{cpu:.0f} | {time.perf_counter() - start:.0f}"
+def cost_of(command):
+    """CPU seconds, wall seconds and peak GiB, as cells of the table."""
+    start = time.perf_counter()
+    _, status, usage = os.wait4((process := subprocess.Popen(command, stdout=sys.stderr)).pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return f"{usage.ru_utime + usage.ru_stime:.0f} | {time.perf_counter() - start:.0f} | {usage.ru_maxrss / 2**20:.1f}"
 
 
 def remember_logits(model):
@@ -111,15 +113,16 @@ def main():
     options.folder.mkdir(parents=True, exist_ok=True)
     tokenizer = load_tokenizer(options.model)
     texts = {path.name: Text(path, tokenizer, options.scored).windows(options.scored, WINDOW) for path in options.text}
+    # All are made before this process holds a model, which would count towards its children's peak memory.
+    missing = [case for case in options.case if case != "rounded" and not (options.folder / case).exists()]
+    costs = {case: cost_of(command_for(case, options.folder / case, options, tokenizer)) for case in missing}
     reference = remember_logits(mixedq.load(options.model, dtype=torch.float32))
-    print("| case | text | bits | KL | top-1 | perplexity (float) | CPU s | wall s |\n" + "|---" * 8 + "|")
+    print("| case | text | bits | KL | top-1 | perplexity (float) | CPU s | wall s | GiB |\n" + "|---" * 9 + "|")
     for case in options.case:
-        out, times = options.folder / case, " | "
         if case == "rounded":  # W4A16 without calibration
             model = mixedq.load(options.model, "W4A16", dtype=torch.float32)
         else:
-            times = times if out.exists() else timed(command_for(case, out, options, tokenizer))
-            model = mixedq.load(out, dtype=torch.float32)
+            model = mixedq.load(options.folder / case, dtype=torch.float32)
         weights = (each for layer in model.modules() if hasattr(layer, "unpack") for each in layer.unpack().values())
         sizes = [(each.scheme.nbytes(*each.shape, torch.bfloat16), each.codes.numel()) for each in weights]
         sizes += [(layer.bytes // 2, layer.bytes // 4) for layer in mixedq.report(model) if is_float_in_block(layer)]
@@ -127,8 +130,9 @@ def main():
         for name, windows in texts.items():
             result = evaluate(model, windows, reference)
             loss = f"{result.kl:.4f} | {result.top1_agreement:.1%} | {result.perplexity:.2f}"
-            row = f"{case} | {name} | {8 * nbytes / count:.3f} | {loss} ({result.float_perplexity:.2f}) | {times}"
-            print(f"| {row} |", flush=True)
+            row = f"{case} | {name} | {8 * nbytes / count:.3f} | {loss} ({result.float_perplexity:.2f})"
+            print(f"| {row} | {costs.get(case, ' | | ')} |", flush=True)
+        del model
 
 
 def is_float_in_block(layer):
