@@ -144,7 +144,7 @@ class Backend(ABC):
             key = (packed.kernel.name, packed.problem)
             if not (failure := self._failures.get(key)):
                 try:
-                    with _plain_torch():
+                    with plain_torch():
                         return attempt(packed.kernel)
                 except (torch.OutOfMemoryError, MemoryError):
                     raise
@@ -156,7 +156,7 @@ class Backend(ABC):
                         packed.problem.scheme.name, packed.kernel.name, failure,
                     )  # fmt: skip
             packed.choice.refusals[packed.choice.kernels.pop(0).name] = failure
-        with _plain_torch():
+        with plain_torch():
             return attempt(packed.kernel)
 
     def _prove(self, packed: Packed, tensors: Tensors, prove: Callable[[], bool]) -> None:
@@ -200,7 +200,12 @@ def _rows(stack: Tensor, indices: Sequence[int]) -> Tensor:
 
 
 @contextmanager
-def _plain_torch() -> Iterator[None]:
-    """Packing and checking must not inherit the caller's autograd or autocast."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        yield
+def plain_torch() -> Iterator[None]:
+    """Decoding, packing and checking must not inherit the caller's autograd, autocast or default type."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(default)

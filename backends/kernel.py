@@ -120,6 +120,10 @@ class LinearKernel(Kernel[LinearProblem]):
         """[M, K] to a new, contiguous [M, N] of the same type. The bias has any float type."""
         raise NotImplementedError
 
+    def fuse_bias(self, problem: LinearProblem, bias: Tensor, tensors: Tensors) -> Tensor | None:
+        """A float32 bias in a form that spares each call an operator. With rounded activations, it stands in for it."""
+        return None
+
     def takes_codes(self, problem: LinearProblem) -> bool:
         """Whether the kernel offers its two halves, `quantize` and `run_on_codes`, apart."""
         return False

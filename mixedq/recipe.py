@@ -32,7 +32,7 @@ class Recipe:
         rules = [rule.strip() for line in lines for rule in re.split(r",(?![^{]*})", line) if rule.strip()]
         if not rules:
             raise RecipeError(f"{self._origin} is empty. Name a scheme, or give rules such as {_EXAMPLE!r}.")
-        self.text = ",".join(rules)
+        self.rules, self.text = rules, ",".join(rules)
         try:
             self._rules = Patterns((_parse_rule(rule, calibrated) for rule in rules), floating=True)
         except MixedQError as error:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+_LOG_SECONDS = 30
+
 Model = Annotated[str, Argument(help="A folder, or a model's name on the Hugging Face hub.")]
 RecipeText = Annotated[
     str | None,
@@ -25,6 +27,16 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    with Progress(console=console, transient=console.is_terminal, redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    with Progress(
+        console=console, transient=console.is_terminal, redirect_stdout=False, speed_estimate_period=3600
+    ) as bar:
+        task, shown = bar.add_task(title, total=None), 0.0
+
+        def update(done: int, total: int) -> None:
+            nonlocal shown
+            bar.update(task, completed=done, total=total)
+            if not console.is_terminal and (elapsed := bar.tasks[0].elapsed or 0) >= shown + _LOG_SECONDS:
+                shown = elapsed
+                console.print(bar.get_renderable())  # Rich itself draws only on a terminal
+
+        yield update

@@ -21,8 +21,8 @@ _LAYOUTS = (
     "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized",
     "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision",
 )  # fmt: skip
-_GUARD = "+mixedq"  # after the format of our own files, where readers that drop rotations must refuse them
-_SCHEMES = {  # by the weights' numbers, and then the inputs'
+GUARD = "+mixedq"  # after the format of our own files, where readers that drop rotations must refuse them
+SCHEMES = {  # by the weights' numbers, and then the inputs'
     "int8": {"float": "W8A16", "static int8": "W8A8_STATIC", "int8": "W8A8_DYNAMIC"},
     "int4": {"float": "W4A16", "int8": "W4A8_DYNAMIC", "int4": "W4A4_DYNAMIC"},
     "e4m3": {"float": "W8A16_FP8", "static e4m3": "FP8_STATIC", "e4m3": "FP8_DYNAMIC"},
@@ -31,7 +31,7 @@ _SCHEMES = {  # by the weights' numbers, and then the inputs'
     "mx e2m1": {"float": "W4A16_MXFP4", "mx e2m1": "MXFP4", "mx e4m3": "W4A8_MXFP", "static e4m3": "W4A8_MXFP4_FP8"},
 }
 # The library's exponent is floor(log2(amax / 0.875)), less 2 or 8.
-_MX_DIVISORS = {E2M1: 3.5, E4M3: 224.0}
+MX_DIVISORS = {E2M1: 3.5, E4M3: 224.0}
 
 
 class _Options(NamedTuple):
@@ -102,7 +102,7 @@ class CompressedTensors(Format):
 
 
 def _entry(file: str, name: str, group: dict[str, Any], layout: str | None) -> Entry:
-    if str(layout).removesuffix(_GUARD) not in _LAYOUTS:
+    if str(layout).removesuffix(GUARD) not in _LAYOUTS:
         raise unread(file, f"the format {layout!r}", _LAYOUTS)
     if group.get("output_activations"):
         raise unread(file, f"output_activations in {name}", ["weights", "input_activations"])
@@ -114,9 +114,9 @@ def _entry(file: str, name: str, group: dict[str, Any], layout: str | None) -> E
     spec = WeightSpec(number, columns, scale, None if weights.get("symmetric", True) else torch.int8)
     kind, activation = _activation(file, inputs) if inputs else ("float", None)
     activation = activation and _with_own_rule(activation, inputs.get("observer_kwargs") or {})
-    key = _SCHEMES.get(f"{family}{number}", {}).get(kind)
+    key = SCHEMES.get(f"{family}{number}", {}).get(kind)
     if key is None or (spec.zero and not number.is_integer):
-        known = (f"{weight} x {' or '.join(kinds)}" for weight, kinds in _SCHEMES.items())
+        known = (f"{weight} x {' or '.join(kinds)}" for weight, kinds in SCHEMES.items())
         raise unread(file, f"{name} with {family}{spec} weights and {kind} inputs", known)
     key = "FP8_BLOCK" if key == "FP8_DYNAMIC" and columns else key
     options = _Options(rows, weights.get("actorder") in ("group", "dynamic", True))
@@ -150,7 +150,7 @@ def _activation(file: str, fields: dict[str, Any]) -> tuple[str, ActivationSpec]
             raise unread(file, f"static inputs by {fields.get('strategy')}", ["static inputs by tensor"])
         return f"static {number}", ActivationSpec(number, Rule.STATIC, zero_point=not symmetric)
     if family:
-        return f"mx {number}", ActivationSpec(number, Rule.POWER_DOWN, group, _MX_DIVISORS[number])
+        return f"mx {number}", ActivationSpec(number, Rule.POWER_DOWN, group, MX_DIVISORS[number])
     rule = Rule.AMAX if symmetric else Rule.RANGE
     return str(number), ActivationSpec(number, rule, group, (number.highest - number.lowest) / 2)
 

@@ -15,10 +15,10 @@ from mixedq.formats.stored import Stored
 from mixedq.names import Patterns, normal
 from mixedq.schemes import INT4, Weight, linear_scheme, unpack_bits
 
-_FILE = "hf_quant_config.json"
-_MIXED = "MIXED_PRECISION"
-_BLOCK = 128
-_SCHEMES = {
+FILE = "hf_quant_config.json"
+MIXED = "MIXED_PRECISION"
+BLOCK = 128
+SCHEMES = {
     "FP8": "FP8_STATIC",
     "FP8_PER_CHANNEL_PER_TOKEN": "FP8_DYNAMIC",
     "FP8_PB_WO": "W8A16_FP8",
@@ -51,11 +51,11 @@ class ModelOpt(Format):
 
     @classmethod
     def detect(cls, folder: Folder, config: dict[str, Any]) -> Self | None:
-        inline, own = described(config), folder.json(_FILE)
+        inline, own = described(config), folder.json(FILE)
         own = own.get("quantization", own)
         if not (own or "quant_algo" in inline or str(inline.get("quant_method")).startswith("modelopt")):
             return None
-        file, fields = folder.name(_FILE if own else "config.json"), inline | {k: v for k, v in own.items() if v}
+        file, fields = folder.name(FILE if own else "config.json"), inline | {k: v for k, v in own.items() if v}
         if "quant_algo" not in own and "quant_algo" not in inline:
             raise CheckpointError(f"{file} names no quant_algo. Export the model with export_hf_checkpoint.")
         algorithm = (fields.get("quant_algo") or "").upper()
@@ -63,13 +63,13 @@ class ModelOpt(Format):
             raise CheckpointError(f"{file} says {algorithm}, but config.json says {other}. Correct the stale one.")
         if fields.get("has_zero_point"):
             raise unread(file, "has_zero_point", ["symmetric weights"])
-        table = (fields.get("quantized_layers") or {}) if algorithm == _MIXED else {}
-        if algorithm == _MIXED and not table:
-            raise CheckpointError(f"{file} says {_MIXED}, but has no quantized_layers. Export the model again.")
+        table = (fields.get("quantized_layers") or {}) if algorithm == MIXED else {}
+        if algorithm == MIXED and not table:
+            raise CheckpointError(f"{file} says {MIXED}, but has no quantized_layers. Export the model again.")
 
         def entry(settings: dict[str, Any], subject: str) -> Entry:
-            if (name := settings["quant_algo"].upper()) not in _SCHEMES:
-                raise unread(file, f"the quant_algo {name} for {subject}", _SCHEMES)
+            if (name := settings["quant_algo"].upper()) not in SCHEMES:
+                raise unread(file, f"the quant_algo {name} for {subject}", SCHEMES)
             return _entry(name, settings.get("group_size") or (fields.get("group_size") if not table else None))
 
         cache = fields.get("kv_cache_quant_algo") or (fields.get("kv_cache_scheme") and "FP8")
@@ -98,7 +98,7 @@ class ModelOpt(Format):
         return {**rest, **dict(self.listed.entries)}
 
     def decode(self, entry: Entry, stored: Stored) -> Weight:
-        if self.beneath and entry.label not in _SCHEMES:
+        if self.beneath and entry.label not in SCHEMES:
             return self.beneath.decode(entry, stored)
         scheme, spec = entry.scheme, entry.scheme.weight
         assert spec is not None
@@ -123,13 +123,13 @@ class ModelOpt(Format):
 @cache
 def _entry(algorithm: str, group: int | None) -> Entry:
     """Its options are the rows that share a scale."""
-    scheme = linear_scheme(_SCHEMES[algorithm])
+    scheme = linear_scheme(SCHEMES[algorithm])
     spec = scheme.weight
     assert spec is not None
     if algorithm.endswith("_PB_WO"):
-        return Entry(algorithm, scheme.with_weight(group=_BLOCK), False, _BLOCK)
+        return Entry(algorithm, scheme.with_weight(group=BLOCK), False, BLOCK)
     if spec.number == INT4:
-        scheme = scheme.with_weight(group=size(group or _BLOCK), scale=torch.float32)
+        scheme = scheme.with_weight(group=size(group or BLOCK), scale=torch.float32)
     elif group and spec.group:
         scheme = scheme.with_weight(group=size(group))
         if scheme.activation and scheme.activation.group:

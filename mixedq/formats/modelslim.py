@@ -16,7 +16,7 @@ from mixedq.formats.stored import FLOATS, Stored
 from mixedq.names import FUSED, Fused, Patterns, tower_of
 from mixedq.schemes import E2M1, E4M3, INT4, Rule, Weight, linear_scheme, unpack_bits
 
-_SCHEMES = {
+SCHEMES = {
     "W8A8": "W8A8_STATIC",
     "W8A8_DYNAMIC": "W8A8_DYNAMIC",
     "W8A8_MIX": "W8A8_DYNAMIC",  # its static half only saves time in decoding, at a cost in accuracy
@@ -32,7 +32,7 @@ _SCHEMES = {
     "W4A16_MXFP4": "W4A16_MXFP4",
 }
 # The exporter's exponents are floor(log2(amax)) - 8 and floor(log2(amax / 0.875)) - 2.
-_MX_DIVISORS = {E4M3: 256.0, E2M1: 3.5}
+MX_DIVISORS = {E4M3: 256.0, E2M1: 3.5}
 _ROTATIONS = {
     "heads_rotation": ("heads_rotation", None),
     "kronecker_rotation": ("kronecker_rotation_m", "kronecker_rotation_n"),
@@ -105,8 +105,8 @@ class ModelSlim(Format):
     def describe(self, layer: str) -> Entry | None:
         kind = self.types.get(f"{layer}.weight") or self.types.get(f"{layer}.linear.weight", "FLOAT")
         kind = "FLOAT" if layer in self.ignored else kind
-        if kind != "FLOAT" and kind.replace("_FLATQUANT", "") not in _SCHEMES:
-            raise unread(self.file, f"the type {kind} for layer {layer}", _SCHEMES)
+        if kind != "FLOAT" and kind.replace("_FLATQUANT", "") not in SCHEMES:
+            raise unread(self.file, f"the type {kind} for layer {layer}", SCHEMES)
         return None if kind == "FLOAT" and layer not in self.rotations else _entry(kind, self.rotations.get(layer))
 
     def decode(self, entry: Entry, stored: Stored) -> Weight:
@@ -149,11 +149,11 @@ class ModelSlim(Format):
 
 @cache
 def _entry(kind: str, rotation: str | None) -> Entry:
-    scheme = linear_scheme(_SCHEMES.get(kind.replace("_FLATQUANT", ""), "FLOAT"))
+    scheme = linear_scheme(SCHEMES.get(kind.replace("_FLATQUANT", ""), "FLOAT"))
     if scheme.weight and scheme.weight.number == INT4:
         scheme = scheme.with_weight(group=0, scale=torch.float32)
     if scheme.activation and scheme.activation.rule is Rule.POWER_UP:
-        divisor = _MX_DIVISORS[scheme.activation.number]
+        divisor = MX_DIVISORS[scheme.activation.number]
         scheme = scheme.with_activation(rule=Rule.POWER_DOWN, divisor=divisor, ties_away=True)
     elif scheme.activation:
         scheme = scheme.with_activation(group=0, zero_point=scheme.activation.rule is Rule.STATIC)
@@ -224,7 +224,7 @@ def _with_transforms(weight: Weight, entry: Entry, stored: Stored) -> Weight:
         if scheme.activation and scheme.activation.rule is Rule.AMAX:
             scheme = scheme.with_activation(rule=Rule.CLIPPED)
             weight = replace(weight, input_scale=stored.positive("clip_ratio"))
-        elif scheme.activation is None:
+        elif scheme.activation is None or scheme.activation.rule is Rule.POWER_DOWN:
             stored.drop("clip_ratio")
     elif entry.options:
         sides = _ROTATIONS[str(entry.options)]

@@ -20,6 +20,7 @@ class QuantizedLinear(QuantizedModule):
     """One or more shards side by side. Neighbours that treat their input alike share a GEMM."""
 
     bias: Tensor | None  # float32, and whole on every rank
+    fused_bias: Tensor | None
 
     def __init__(
         self,
@@ -34,6 +35,7 @@ class QuantizedLinear(QuantizedModule):
         self.margins: Margins | None = None
         self.calibration = Calibration([])
         self.register_buffer("bias", None)
+        self.register_buffer("fused_bias", None, persistent=False)
 
     @classmethod
     def of(cls, *shards: Weight, dtype: torch.dtype = torch.float32, split: Split = Split()) -> "QuantizedLinear":
@@ -59,6 +61,13 @@ class QuantizedLinear(QuantizedModule):
             weights[0], margins = split_linear(weights[0], self.split)
             self.margins = None if margins == Margins() else margins
         self.repack({f"part{index}": weight for index, weight in enumerate(weights) if weight.shape[0]})
+
+    def fuse_bias(self) -> None:
+        """Keep `fused_bias` for callers of `multiply` that never change the bias. A second call is in place."""
+        parts, fused = self.parts, None
+        if self.bias is not None and len(parts) == 1 and not (self.margins and self.margins.gathers):
+            fused = parts[0].kernel.fuse_bias(parts[0].problem, self.bias, parts[0].tensors)
+        self.fused_bias = fused if fused is None or self.fused_bias is None else self.fused_bias.copy_(fused)
 
     def forward(self, input: Input) -> Tensor:
         if isinstance(input, tuple) or input.dtype.itemsize == 1:

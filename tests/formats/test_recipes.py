@@ -127,5 +127,5 @@ def test_the_pages_recipes_parse():
 
 def test_the_page_on_formats_names_all_that_is_read():
     page = (DOCS / "formats.md").read_text()
-    names = [*(kind.name for kind in FORMATS), *modelopt._SCHEMES, *modelslim._SCHEMES]
+    names = [*(kind.name for kind in FORMATS), *modelopt.SCHEMES, *modelslim.SCHEMES]
     assert [name for name in names if f"`{name}`" not in page] == []
