@@ -3,15 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mixedq.engines.collector import rare_collections
 from mixedq.errors import CheckpointError, MixedQError, RecipeError
 
 if TYPE_CHECKING:
     from mixedq.config import MixedQConfig
+    from mixedq.engines.diffusion.schedule import StepSchedule
     from mixedq.engines.loading import load
-    from mixedq.engines.modules import quantize
-    from mixedq.engines.parallel import parallelize
+    from mixedq.engines.parallel.splitting import parallelize
     from mixedq.engines.pretrained import register
-    from mixedq.engines.schedule import StepSchedule
+    from mixedq.engines.quantizing import quantize
     from mixedq.engines.streaming import load_into
     from mixedq.layers import ColumnParallel, RowParallel
     from mixedq.reports import report
@@ -24,11 +25,11 @@ _HOMES = {
     "MixedQConfig": "config",
     "MoEScheme": "schemes",
     "RowParallel": "layers",
-    "StepSchedule": "engines.schedule",
+    "StepSchedule": "engines.diffusion.schedule",
     "load": "engines.loading",
     "load_into": "engines.streaming",
-    "parallelize": "engines.parallel",
-    "quantize": "engines.modules",
+    "parallelize": "engines.parallel.splitting",
+    "quantize": "engines.quantizing",
     "register": "engines.pretrained",
     "register_scheme": "schemes",
     "report": "reports",
@@ -43,7 +44,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mixedq' has no attribute {name!r}")
-    return getattr(import_module(f"mixedq.{_HOMES[name]}"), name)
+    with rare_collections():
+        return getattr(import_module(f"mixedq.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

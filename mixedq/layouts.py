@@ -42,3 +42,6 @@ class ExpertsLayout:
         """Where the gate or the up projection is in a fused `gate_up_proj`."""
         second = int(role == "up")
         return slice(second, None, 2) if self.interleaved else slice(second * self.width, (second + 1) * self.width)
+
+
+Layout = LinearLayout | ExpertsLayout

@@ -1,31 +1,20 @@
 """`mixedq inspect`."""
 
-import gc
 import json
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 from typer import Exit, Option
 
 from mixedq.cli.options import Json, Model, RecipeText, Revision
+from mixedq.engines.collector import rare_collections
+from mixedq.engines.diffusion import INDEX
 from mixedq.errors import printable
 
 _SHOWN_PROBLEMS = 20
 
 
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """Importing torch and listing layers make many objects and little garbage."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-@_without_collector()
+@rare_collections()
 def command(
     model: Model,
     recipe: RecipeText = None,
@@ -45,8 +34,8 @@ def command(
     backend = backend_for_target(target) if target else backend_for(best_device())
     rules = None if recipe is None else Recipe(recipe)
     folder = Folder.open(model, revision, subfolder=subfolder)
-    if folder.has("model_index.json"):  # a diffusion pipeline: its denoiser
-        part = "unet" if "unet" in folder.json("model_index.json") else "transformer"
+    if folder.has(INDEX):  # a diffusion pipeline: its denoiser
+        part = "unet" if "unet" in folder.json(INDEX) else "transformer"
         folder = Folder.open(model, revision, subfolder=f"{subfolder}/{part}" if subfolder else part)
     found = inspect_checkpoint(folder, rules, backend, tp)
     if as_json:

@@ -118,7 +118,7 @@ def _transformers(cls: Any, config: MixedQConfig, device: Any, dtype: Any, optio
 
 
 def _diffusers(cls: Any, config: MixedQConfig, device: Any, dtype: Any, options: dict[str, Any]) -> Any:
-    from mixedq.engines.diffusers import assemble
+    from mixedq.engines.diffusion.diffusers import assemble
 
     return assemble(config, device, dtype or "float32", model_class=cls, **options)
 

@@ -1,8 +1,6 @@
 """Streaming a checkpoint into any module tree, whose names need not be the checkpoint's."""
 
 import os
-import re
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,17 +12,20 @@ from torch import Tensor, nn
 from mixedq.backends import backend_for, best_device
 from mixedq.config import HEAD, MixedQConfig
 from mixedq.engines.decoding import speed_up_decoding
-from mixedq.engines.modules import become, find_layers, quantize_embeddings, quantize_linear
-from mixedq.engines.plans import Parallelism, choose_styles, matching, parallel_linear, with_blocks
-from mixedq.engines.schedule import honour_policy
+from mixedq.engines.diffusion.components import ComponentRecipe
+from mixedq.engines.diffusion.policy import honour_policy
+from mixedq.engines.floats import Floats
+from mixedq.engines.modules import become, find_layers
+from mixedq.engines.parallel import Parallelism
+from mixedq.engines.parallel.plans import choose_styles, parallel_linear, skipped_layers, with_blocks
+from mixedq.engines.parallel.slices import Slice, find_slices
+from mixedq.engines.quantizing import quantize_embeddings, quantize_linear
 from mixedq.engines.sealing import seal
-from mixedq.engines.slices import Slice, find_slices
-from mixedq.errors import CheckpointError, MixedQError
-from mixedq.formats.checkpoint import Checkpoint
+from mixedq.errors import MixedQError
 from mixedq.layers import QuantizedExperts, Split
 from mixedq.layers.parallel import reduced
 from mixedq.layouts import LinearLayout
-from mixedq.loader import Loader
+from mixedq.loader import Loader, Rename, learn_names
 from mixedq.reports import remember
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,26 +64,17 @@ def fill(
     parallelism: Parallelism | None = None,
     weights: Tensors | None = None,
     progress: Progress | None = None,
+    rename: Rename | None = None,
 ) -> Model:
     """The model is changed only once the whole checkpoint has proved to fit it."""
     dtype = dtype or float_type(None, next((p.dtype for p in model.parameters() if p.is_floating_point()), None))
-    renamed = remapped(model, config.checkpoint)
-    config.names.alias({new.removesuffix(".weight"): old.removesuffix(".weight") for new, old in renamed.items()})
+    rename = rename or getattr(model, "remap_checkpoint_key", None) or str
+    learn_names(config, rename)
+    config.recipe = config.recipe and ComponentRecipe.of(model, config.recipe)
     stream = Stream(Loader(config, dtype, backend_for(device).device or device), model, skip, parallelism)
-    floats = _Floats(model, stream, renamed)
-    floats.take(stream.floats(weights, progress))
-    floats.assign()
+    floats = Floats(model, stream.loader, stream.modules, rename)
+    floats.assign(stream.floats(weights, progress))
     return stream.install(model)
-
-
-def remapped(model: Any, checkpoint: Checkpoint, prefix: str = "") -> dict[str, str]:
-    """{The model's name: the stored name}, for the tensors that its `remap_checkpoint_key` renames one to one."""
-    if not callable(remap := getattr(model, "remap_checkpoint_key", None)):
-        return {}
-    stored = {*checkpoint.infos, *(f"{layer}.weight" for layer in filter(checkpoint.entry, checkpoint.layers))}
-    names = {name: (remap(prefix + name) or name).removeprefix(prefix) for name in stored}
-    counts = Counter(names.values())
-    return {new: old for old, new in names.items() if new != old and counts[new] == 1}
 
 
 def float_type(asked: torch.dtype | str | None, default: Any) -> torch.dtype:
@@ -91,20 +83,6 @@ def float_type(asked: torch.dtype | str | None, default: Any) -> torch.dtype:
     if (name := str(asked).removeprefix("torch.")) not in _DTYPES:
         raise MixedQError(f"The dtype {name} cannot be served. Use one of {', '.join(_DTYPES)}.")
     return _DTYPES[name]
-
-
-def misfit(checkpoint: Checkpoint, missing: Iterable[str], surplus: Iterable[str], shapes: Iterable[Any]) -> None:
-    """Raise if there is any of the three. `shapes` are (name, stored shape, the model's shape)."""
-    problems = [
-        *(f"the tensor {name} is missing" for name in sorted(missing)),
-        *(f"the tensor {name} is surplus: the model has no place for it" for name in sorted(surplus)),
-        *(f"{name} is {list(got)} where the model has {list(want)}" for name, got, want in shapes),
-    ]
-    if problems:
-        raise CheckpointError(
-            f"{checkpoint.folder.location}: {'; '.join(problems[:5])}. Check that config.json belongs to these "
-            "weights, and download or export them again."
-        )
 
 
 class Stream:
@@ -120,12 +98,12 @@ class Stream:
         self.slices: dict[str, Slice] = {}
         self.tied_heads: dict[str, LinearLayout] = {}  # their bias is stored apart, so the model must tie them first
         layouts = {name: layout for name, _, layout in find_layers(model)}
-        skipped = matching([skip] if isinstance(skip, str) else skip, layouts, "the skip list")
-        linears = {name: layout for name, layout in layouts.items() if isinstance(layout, LinearLayout)}
-        styles, split = {}, Split()
+        skipped, styles, split = skipped_layers(skip, layouts), {}, Split()
         if ranks := self.parallelism:
-            plannable = {name: layout for name, layout in linears.items() if ranks.plan or name not in skipped}
-            styles, split = choose_styles(model, plannable, ranks.plan, ranks.ranks), Split(ranks.rank, ranks.ranks)
+            styles, split = (
+                choose_styles(model, layouts, skipped, ranks.plan, ranks.ranks),
+                Split(ranks.rank, ranks.ranks),
+            )
         for name, layout in layouts.items():
             module: nn.Module | None
             if name in skipped:
@@ -196,69 +174,9 @@ class Stream:
         if self.loader.cache_scales:
             yield "the checkpoint has KV-cache scales, but the cache stays float"
         settled = {*self._skipped, *map(self.config.names.find, tables)}
-        for layer in sorted(self.checkpoint.layers.keys() - settled) if self.config.recipe else ():
-            scheme = self.config.wanted(layer)
-            left = (
-                scheme and not scheme.is_float and self.checkpoint.is_matrix(layer) and not self.loader.claimed(layer)
-            )
-            if left:
-                yield f"{layer} stays float: the model does not run it as a linear layer"
+        for layer in sorted(set(self.loader.left_float()) - settled):
+            yield f"{layer} stays float: the model does not run it as a linear layer"
 
 
 def _sum_ranks(group: Any, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return reduced(output, group)
-
-
-class _Floats:
-    """Finds the stored tensors behind each of a model's float ones."""
-
-    def __init__(self, model: nn.Module, stream: Stream, renamed: dict[str, str]) -> None:
-        self.model, self.checkpoint, self.device = model, stream.checkpoint, stream.loader.device
-        state = model.state_dict(keep_vars=True)
-        claimed = set(map(model.get_submodule, stream.modules))
-        self.state = {k: t for k, t in state.items() if model.get_submodule(k.rpartition(".")[0]) not in claimed}
-        self.sources = {key: [renamed[key]] if key in renamed else self._find(key, stream) for key in self.state}
-        self.arrived: dict[str, Tensor] = {}
-        for name, buffer in model.named_buffers():
-            if buffer.is_meta and name not in state:
-                raise MixedQError(
-                    f"The buffer {name} is on the meta device, and no checkpoint holds it. Build the model with "
-                    "only its parameters there, as accelerate.init_empty_weights does."
-                )
-
-    def take(self, tensors: Tensors) -> None:
-        types = {source: self.state[key].dtype for key, sources in self.sources.items() for source in sources}
-        ignored = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        for name, tensor in tensors:
-            if name in types or not any(re.search(pattern, name) for pattern in ignored):
-                self.arrived[name] = tensor.to(self.device, types.get(name))
-
-    def assign(self) -> None:
-        ties = defaultdict(list)
-        for key, tensor in self.state.items():
-            ties[id(tensor)].append(key)
-        values, missing = {}, []
-        for keys in ties.values():
-            whole = (self.sources[key] for key in keys if self.sources[key] and self._has(self.sources[key]))
-            if (sources := next(whole, None)) is None:
-                missing.append(keys[0])
-            else:
-                parts = [self.arrived[source] for source in sources]
-                values[tuple(keys)] = torch.cat(parts) if parts[1:] else parts[0]
-        shapes = [(keys[0], value.shape, self.state[keys[0]].shape) for keys, value in values.items()]
-        surplus = self.arrived.keys() - {source for sources in self.sources.values() for source in sources}
-        misfit(self.checkpoint, missing, surplus, (row for row in shapes if row[1] != row[2]))
-        for names, value in values.items():
-            held = nn.Parameter(value, False) if isinstance(self.state[names[0]], nn.Parameter) else value
-            for owner, _, part in (name.rpartition(".") for name in names):
-                setattr(self.model.get_submodule(owner), part, held)
-
-    def _has(self, sources: list[str]) -> bool:
-        return all(source in self.arrived for source in sources)
-
-    def _find(self, key: str, stream: Stream) -> list[str]:
-        if key in self.checkpoint.infos:
-            return [key]
-        layer, _, part = key.rpartition(".")
-        shards = list(stream.config.names.shards(layer, stream.fused).values())
-        return [f"{shard}.{part}" for shard in shards] if all(shards) else []

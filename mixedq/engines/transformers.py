@@ -6,23 +6,24 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mixedq.backends import backend_for, best_device
 from mixedq.config import MixedQConfig
-from mixedq.engines.plans import Parallelism
-from mixedq.engines.streaming import Progress, Stream, float_type, misfit
+from mixedq.engines.descriptions import drop_descriptions, without_descriptions
+from mixedq.engines.parallel import Parallelism
+from mixedq.engines.streaming import Progress, Stream, float_type
 from mixedq.errors import CheckpointError, MixedQError
 from mixedq.formats.checkpoint import Checkpoint
 from mixedq.layers import add_norm_bias
-from mixedq.loader import Loader
+from mixedq.loader import Loader, Rename, biased_norms, learn_names, misfit, misfits
 
 try:
     import transformers
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
 except ImportError as error:
     raise MixedQError("Loading a model needs Transformers: install mixedq with the extra [transformers].") from error
-
-_DESCRIPTIONS = ("quantization_config", "compression_config")  # Transformers must not apply its own quantizers
 
 
 def assemble(
@@ -39,32 +40,34 @@ def assemble(
     """Build and fill a model. `chosen` is the caller's class and config, and `options` go to `from_pretrained`."""
     checkpoint, backend = config.checkpoint, backend_for(device or best_device())
     assert backend.device is not None
-    model_class, model_config = chosen or _model_class(checkpoint, trust_remote_code)
+    model_class, model_config = chosen or find_class(checkpoint, trust_remote_code)
     dtype = float_type(dtype, backend.default_dtype() or model_config.dtype)
-    with torch.device("meta"), _quiet():
-        skeleton = model_class._from_config(deepcopy(model_config), dtype=dtype)
-    config.names.alias(_renames(skeleton, checkpoint))
+    skeleton = skeleton_of(model_class, model_config, dtype)
+    learn_names(config, renaming(skeleton))
     stream = Stream(loader_class(config, dtype, backend.device), skeleton, parallelism=parallelism)
     floats = dict(stream.floats(progress=progress))
     options |= {"config": model_config, "dtype": dtype}
-    return stream.install(_with_floats(skeleton, list(stream.modules), floats, checkpoint, options))
+    return stream.install(_with_floats(skeleton, list(stream.modules), floats, config, options))
+
+
+def skeleton_of(model_class: Any, config: Any, dtype: torch.dtype | None = None) -> Any:
+    """The float model on the meta device."""
+    with torch.device("meta"), _quiet():
+        return model_class._from_config(undescribed(config), **({"dtype": dtype} if dtype else {}))
 
 
 def undescribed(config: Any) -> Any:
     """A copy of a model's config that says nothing of quantization."""
     config = deepcopy(config)
-    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        for key in _DESCRIPTIONS:
-            getattr(part, "__dict__", {}).pop(key, None)
+    drop_descriptions(config)
     return config
 
 
-def _model_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
-    folder, fields = checkpoint.folder, dict(checkpoint.config)
+def find_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
+    """The model's class and its config."""
+    folder, fields = checkpoint.folder, without_descriptions(checkpoint.config)
     if not fields:
         raise CheckpointError(f"{folder.location} has no config.json. Copy the float model's into it.")
-    for key in _DESCRIPTIONS:
-        fields = {name: _without(value, key) for name, value in fields.items() if name != key}
     if trust_remote_code and "AutoModelForCausalLM" in fields.get("auto_map", {}):
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -93,54 +96,38 @@ def _model_class(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, 
     raise CheckpointError(f"{folder.name('config.json')} names no Transformers class. Set its `architectures`.")
 
 
-def _without(value: Any, key: str) -> Any:
-    return {name: item for name, item in value.items() if name != key} if isinstance(value, dict) else value
-
-
-def _renames(model: Any, checkpoint: Checkpoint) -> dict[str, str]:
-    """The model's name for each stored layer, by Transformers' own table."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
+def renaming(model: Any) -> Rename:
+    """The model's name for a stored tensor, by Transformers' own table."""
     renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
     prefix, state = model.base_model_prefix, model.state_dict()
-    return {
-        rename_source_key(f"{layer}.weight", renamings, [], prefix, state)[0].removesuffix(".weight"): layer
-        for layer in checkpoint.layers
-    }
+    return lambda name: rename_source_key(name, renamings, [], prefix, state)[0]
 
 
 def _with_floats(
-    skeleton: Any, claimed: list[str], floats: dict[str, Tensor], checkpoint: Checkpoint, options: dict[str, Any]
+    skeleton: Any, claimed: list[str], floats: dict[str, Tensor], config: MixedQConfig, options: dict[str, Any]
 ) -> Any:
     """Let Transformers place, convert and tie the float tensors. Claimed layers get stand-ins of no size."""
-    tied = getattr(skeleton, "all_tied_weights_keys", {})
+    checkpoint, tied = config.checkpoint, getattr(skeleton, "all_tied_weights_keys", {})
     for layer in claimed:
         for name, parameter in skeleton.get_submodule(layer).named_parameters(layer):
             if name not in tied:
                 floats[name] = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
-    norm_biases = _take_norm_biases(skeleton, floats) if checkpoint.format.adds_biases else {}
+    norm_biases = {name: floats.pop(stored) for stored, name in biased_norms(config, skeleton).items()}
     with _quiet():
         model, found = type(skeleton).from_pretrained(
             None, state_dict=floats, **options | {"output_loading_info": True, "ignore_mismatched_sizes": True}
         )
-    saved_as = [name for name in checkpoint.config.get("architectures") or () if name in dir(transformers)]
+    saved_as = [name for name in checkpoint.config.get("architectures") or () if hasattr(transformers, name)]
     is_part = saved_as and type(model).__name__ not in saved_as  # such as a base model without its head
-    misfit(checkpoint, found["missing_keys"], () if is_part else found["unexpected_keys"], found["mismatched_keys"])
+    surplus = () if is_part else found["unexpected_keys"]
+    if problems := misfits(found["missing_keys"], surplus, found["mismatched_keys"]):
+        raise misfit(checkpoint, *problems)
     for name, bias in norm_biases.items():
         add_norm_bias(model.get_submodule(name), bias)
     settings = checkpoint.folder.json("generation_config.json")
     if model.can_generate() and settings and options.get("generation_config") is None:
         model.generation_config = transformers.GenerationConfig.from_dict(settings)
     return model
-
-
-def _take_norm_biases(model: nn.Module, floats: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: floats.pop(f"{name}.bias")
-        for name, module in model.named_modules()
-        if "Norm" in type(module).__name__ and getattr(module, "bias", None) is None and f"{name}.bias" in floats
-    }
 
 
 @contextmanager

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 
-from mixedq.engines.schedule import StepSchedule
+from mixedq.engines.diffusion.schedule import StepSchedule
+from mixedq.engines.serving.linear import multiply
 from mixedq.engines.vllm.config import VllmConfig
 from mixedq.errors import MixedQError
 from mixedq.recipe import Recipe
+
+BYPASSED = "This way of loading bypasses mixedq's loader. Use vLLM-Omni's default load format."
 
 
 class OmniConfig(VllmConfig):
@@ -43,9 +46,6 @@ class OmniConfig(VllmConfig):
     def from_config(cls, config: dict[str, Any]) -> "OmniConfig":
         return cls(**{key: value for key, value in config.items() if key not in ("method", "quant_method")})
 
-    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
-        """Each component's checkpoint is opened as it is loaded."""
-
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         return Offered() if isinstance(layer, LinearBase) else None
 
@@ -58,7 +58,7 @@ class Offered(UnquantizedLinearMethod):
             super().create_weights(layer, *arguments, **options)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        raise MixedQError("This way of loading bypasses mixedq's loader. Use vLLM-Omni's default load format.")
+        raise MixedQError(BYPASSED)
 
 
 class Claimed(LinearMethodBase):
@@ -66,7 +66,4 @@ class Claimed(LinearMethodBase):
         raise AssertionError("layers are claimed after they are built")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        module = layer.mixedq
-        if layer.bias is None and not module.split.rank:
-            bias = module.bias  # one that the architecture lacks
-        return module.multiply(x, bias, module.uses_float_activations())
+        return multiply(layer, x, bias, layer.mixedq.uses_float_activations())

@@ -2,35 +2,34 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.logger import init_logger
-from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.utils import get_packed_modules_mapping
 from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
 from vllm_omni.platforms import current_omni_platform
 
 from mixedq.config import MixedQConfig
-from mixedq.engines.components import ComponentRecipe, check_components, covers
+from mixedq.engines.diffusion.components import ComponentRecipe, check_components, covers
+from mixedq.engines.diffusion.policy import honour_policy
 from mixedq.engines.omni import is_ours
-from mixedq.engines.omni.config import Claimed, Offered, OmniConfig
+from mixedq.engines.omni.config import BYPASSED, Claimed, Offered, OmniConfig
 from mixedq.engines.omni.steps import drive_schedules, replace_builtin_schedule
-from mixedq.engines.schedule import honour_policy
 from mixedq.engines.serving import hook
-from mixedq.engines.serving.rows import Rows
-from mixedq.engines.streaming import remapped
+from mixedq.engines.serving.linear import copy_bias, hand_over
+from mixedq.engines.serving.rows import Probe
+from mixedq.engines.vllm.methods import on_this_rank
 from mixedq.errors import MixedQError, RecipeError
 from mixedq.formats import detect_format
 from mixedq.formats.base import Unquantized
 from mixedq.formats.folder import Folder
-from mixedq.layers import QuantizedLinear, Split
+from mixedq.layers import QuantizedLinear
 from mixedq.layouts import LinearLayout
-from mixedq.loader import Loader
+from mixedq.loader import Loader, learn_names
 from mixedq.reports import remember, report
 
 logger = init_logger("vllm.mixedq")
@@ -50,7 +49,7 @@ def _load_model(original: Callable[..., Any], loader: Any, *arguments: Any, **op
     loader.mixedq = None
     pipeline = original(loader, *arguments, **options)
     if loader.mixedq is None:
-        raise MixedQError("This way of loading bypasses mixedq's loader. Use vLLM-Omni's default load format.")
+        raise MixedQError(BYPASSED)
     return pipeline
 
 
@@ -121,35 +120,25 @@ class _Component:
         if settings.recipe:
             is_diffusers = "_class_name" in self.config.checkpoint.config
             self.config.recipe = ComponentRecipe(settings.recipe, self.name, is_diffusers)
-        renamed = remapped(pipeline, self.config.checkpoint, source.prefix)
-        self.config.names.alias({a.removesuffix(".weight"): b.removesuffix(".weight") for a, b in renamed.items()})
+        if remap := getattr(pipeline, "remap_checkpoint_key", None):
+            learn_names(self.config, lambda name: (remap(source.prefix + name) or name).removeprefix(source.prefix))
         self.loader = Loader(self.config, dtype, current_omni_platform.get_torch_device())
-        self.rows: dict[Any, Rows] = {}
+        self.probe, self.layers = Probe(self.loader), list[Any]()
         fused = get_packed_modules_mapping(pipeline) | get_packed_modules_mapping(self.model)
         for name, layer in list(self.model.named_modules()):
             if isinstance(layer, LinearBase) and type(layer.quant_method) in (Offered, UnquantizedLinearMethod):
                 self._claim(name, layer, LinearLayout(layer.output_size, layer.input_size, layer.has_bias, fused=fused))
 
     def floats(self) -> Iterator[tuple[str, Tensor]]:
-        for rows in self.rows.values():
-            yield from rows.stand_ins()
-        yield from self.loader.feed(self._read(claimed=False))
+        yield from self.probe.stand_ins()
+        yield from self.loader.feed(self.config.checkpoint.read(self.loader.needed(claimed=False)))
 
     def finish(self) -> None:
-        for layer, rows in self.rows.items():
-            self.loader.rows[layer.mixedq] = rows.result()
-        late = list(self.loader.feed(self._read(claimed=True)))
-        assert not late, "no tensor serves both a claimed layer and a float one"
-        self.loader.finish()
-        for layer in self.rows:
-            if layer.bias is not None:
-                layer.bias.data.copy_(layer.mixedq.bias)
+        self.probe.settle()
+        self.loader.feed_claimed()
+        for layer in self.layers:
+            copy_bias(layer)
         honour_policy(self.model, self.config.checkpoint)
-
-    def _read(self, claimed: bool) -> Iterator[tuple[str, Tensor]]:
-        layers = self.config.checkpoint.layers
-        ours = {name for layer in filter(self.loader.claimed, layers) for name in layers[layer].values()}
-        return self.config.checkpoint.read(name for name in self.loader.needed() if (name in ours) == claimed)
 
     def _claim(self, name: str, layer: Any, layout: LinearLayout) -> None:
         """What the exporter quantized stays so. A recipe reaches only the layers that the model offers."""
@@ -160,17 +149,11 @@ class _Component:
             return
         own = layer.weight.weight_loader  # some models set one of their own
         place = layer.weight_loader if isinstance(getattr(own, "__self__", None), LinearBase) else own
-        if isinstance(layer, RowParallelLinear):
-            split = Split(layer.tp_rank, layer.tp_size, tensor_model_parallel_all_gather)
-            layout, place = replace(layout, split=split), None
+        layout, place = on_this_rank(layer, layout, place)
         held, inputs = layer.weight.shape
-        layer.mixedq = QuantizedLinear(inputs, held, self.loader.dtype, self.loader.device, layout.split)
-        self.loader.linear(name, replace(layout, padded=True), layer.mixedq)
-        shapes = {shard: checkpoint.stored(shard).shape for shard in filter(None, stored)}
-        first = next((rows.stop for rows in reversed(self.rows.values())), 1)
-        rows = self.rows[layer] = Rows(shapes, first, held)
+        module = QuantizedLinear(inputs, held, self.loader.dtype, self.loader.device, layout.split)
+        hand_over(layer, module, held, self.loader.dtype, self.probe.claim(name, layout, module).recorder(place))
         layer.quant_method = Claimed()
-        layer.weight = nn.Parameter(torch.empty(0, 0, dtype=self.loader.dtype, device=self.loader.device), False)
-        layer.weight.weight_loader = rows.recorder(place)
+        self.layers.append(layer)
         if layer.bias is not None:
             layer.bias.is_checkpoint_optional = True  # mixedq's loader checks it and copies it in

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from vllm_omni.diffusion.forward_context import get_forward_context, is_forward_context_available
 
+from mixedq.engines.diffusion.schedule import StepSchedule, is_in_loop
 from mixedq.engines.omni.config import OmniConfig
-from mixedq.engines.schedule import StepSchedule
 from mixedq.errors import MixedQError
 from mixedq.layers.step import set_float_step
 
@@ -21,7 +21,7 @@ def replace_builtin_schedule(od_config: Any) -> None:
 
 
 def drive_schedules(pipeline: nn.Module, models: Mapping[nn.Module, OmniConfig], od_config: Any) -> None:
-    encoders = {module for name, module in pipeline.named_children() if "encoder" in name or "vae" in name}
+    encoders = {module for name, module in pipeline.named_children() if not is_in_loop(name)}
     denoisers = {model: settings for model, settings in models.items() if model not in encoders}
     if not denoisers and any(settings.schedule for settings in models.values()):
         raise MixedQError("The schedule has nothing to switch: no denoiser is quantized.")

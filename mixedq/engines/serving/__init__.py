@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from mixedq.engines.descriptions import drop_descriptions
 from mixedq.errors import MixedQError, RecipeError
 
 NAME = "mixedq"
@@ -22,11 +23,7 @@ def hook(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 def take_over(quantization: str | None, hf_config: Any) -> None:
-    """If the user chose mixedq, leave only its settings in the model's config.
-
-    mixedq reads the checkpoint's description from its files. An engine that still saw it would apply
-    its own rules for that format, or refuse it.
-    """
+    """If the user chose mixedq, leave only its settings in the model's config."""
     given = getattr(hf_config, "quantization_config", None)
     given = given if isinstance(given, dict) else {}
     if (quantization or given.get("quant_method") or "").lower() != NAME:
@@ -42,7 +39,5 @@ def take_over(quantization: str | None, hf_config: Any) -> None:
         from mixedq.recipe import Recipe
 
         settings["recipe"] = str(Recipe(settings["recipe"]))  # as rules: workers on other hosts lack the file
-    for config in (getattr(hf_config, "text_config", None), hf_config):
-        for key in ("quantization_config", "compression_config"):
-            getattr(config, "__dict__", {}).pop(key, None)
+    drop_descriptions(hf_config)
     hf_config.quantization_config = settings

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from mixedq.config import MixedQConfig
 from mixedq.engines.serving.floats import block_of
 from mixedq.errors import CheckpointError, MixedQError
 from mixedq.formats.checkpoint import Checkpoint
-from mixedq.loader import WRONG_MODEL, Loader
+from mixedq.loader import Loader, biased_norms, misfit, misfits
 from mixedq.names import Patterns, normal, stays_float
 
 # Stored tensors that a model may leave unread: buffers that it computes, heads that it ties or does without,
@@ -20,6 +20,7 @@ from mixedq.names import Patterns, normal, stays_float
 _OPTIONAL = re.compile(
     r"rotary|inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias|lm_head|pooler|indexer|mtp|experts\.\d"
 )
+_EXCUSE = "If the model is meant to do so, list such tensors under 'unchecked' in the quantization_config override."
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Setting:
     has_fp8_cache: bool = False
     refuses_surplus: bool = False  # the engine does so itself, except for biases
     unchecked: Sequence[str] = ()  # tensors that the user allows to be missing or surplus
+    token: str | bool | None = field(default=None, repr=False)  # for the hub
 
 
 class Audit:
@@ -72,29 +74,17 @@ class Audit:
 
     def biased_norms(self, model: nn.Module) -> dict[str, nn.Module]:
         """The norms that gain a bias, by that tensor's stored name."""
-        checkpoint, find = self.config.checkpoint, self.config.names.find
-        return {
-            stored: module
-            for name, module in (model.named_modules() if checkpoint.format.adds_biases else ())
-            if "Norm" in type(module).__name__ and getattr(module, "bias", None) is None
-            if (stored := checkpoint.layers.get(find(name) or "", {}).get("bias"))
-        }
+        return {stored: model.get_submodule(name) for stored, name in biased_norms(self.config, model).items()}
 
     def require_match(self, unwritten: list[str], reads: dict[str, bool]) -> None:
         """Raise for the model's parameters that are not stored, and for stored tensors that it has no place for."""
         elsewhere = (name for name in self.config.checkpoint.infos if not self.is_here(name))
         loaded = {block_of(name) for name, is_read in reads.items() if is_read} - {None}
         unread = (name for name, is_read in reads.items() if not is_read)
-        problems = [
-            *(f"the tensor {name} is missing" for name in unwritten if self._is_missing(name)),
-            *(f"the tensor {name} is surplus" for name in unread if self._is_surplus(name, block_of(name) in loaded)),
-            *(f"the tensor {name} is surplus" for name in elsewhere if self._is_past_the_end(name)),
-        ]
-        if problems:
-            raise CheckpointError(
-                f"{self.config.checkpoint.folder.location}: {'; '.join(problems[:5])}. {WRONG_MODEL} If the model is "
-                "meant to do so, list such tensors under 'unchecked' in the quantization_config override."
-            )
+        surplus = [name for name in unread if self._is_surplus(name, block_of(name) in loaded)]
+        surplus += filter(self._is_past_the_end, elsewhere)
+        if problems := misfits(filter(self._is_missing, unwritten), surplus):
+            raise misfit(self.config.checkpoint, *problems, otherwise=_EXCUSE)
 
     def require_same_layers(self, other: Checkpoint) -> None:
         """A reload must fit the layers that are built."""
@@ -117,10 +107,8 @@ class Audit:
             yield "the checkpoint has KV-cache scales, but the cache is not FP8 and does not use them"
         if self.setting.has_fp8_cache and not checkpoint.cache_tensors:
             yield "the KV cache is FP8, but the checkpoint has no scales for it, so they are 1.0"
-        for layer in filter(self.is_here, checkpoint.layers):
-            scheme = self.config.wanted(layer)
-            if scheme and not scheme.is_float and checkpoint.is_matrix(layer) and not loader.claimed(layer):
-                yield f"{layer} stays float: the engine's model needs it so"
+        for layer in filter(self.is_here, loader.left_float()):
+            yield f"{layer} stays float: the engine's model needs it so"
 
     def _is_missing(self, name: str) -> bool:
         layer, _, part = name.rpartition(".")

@@ -5,12 +5,16 @@ given stand-ins whose values are their row numbers, and the numbers that reach a
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mixedq.errors import CheckpointError
+from mixedq.layers import QuantizedLinear
+from mixedq.layouts import LinearLayout
+from mixedq.loader import Loader
 
 
 class Rows:
@@ -51,6 +55,33 @@ class Rows:
         if self.is_altered or not len(rows) or rows.min() < self.first or rows.max() >= self.stop:
             raise cannot_follow(", ".join(self.shapes))
         return rows - self.first
+
+
+class Probe:
+    """Asks about all of a loader's layers at once: the model gets `stand_ins`, and `settle` tells the loader."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.open: dict[QuantizedLinear, Rows] = {}  # the layers whose rows are not known yet
+
+    def claim(self, name: str, layout: LinearLayout, module: QuantizedLinear) -> Rows:
+        layout = replace(layout, padded=True)
+        self.loader.linear(name, layout, module)
+        stored = (source.layer for source in self.loader.linear_sources(name, layout))
+        shapes = {layer: self.loader.checkpoint.stored(layer).shape for layer in stored}
+        first = next((rows.stop for rows in reversed(self.open.values())), 1)
+        self.open[module] = Rows(shapes, first, module.out_features)
+        return self.open[module]
+
+    def stand_ins(self) -> Iterator[tuple[str, Tensor]]:
+        for rows in self.open.values():
+            yield from rows.stand_ins()
+
+    def settle(self) -> None:
+        for module, rows in self.open.items():
+            self.loader.rows[module] = found = rows.result()
+            module.out_features = len(found)
+        self.open = {}
 
 
 def cannot_follow(layers: str) -> CheckpointError:

@@ -11,18 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mixedq.backends.base import plain_torch
 from mixedq.backends.memo import digest
 from mixedq.config import HEAD, MixedQConfig
 from mixedq.engines.serving import dummy
 from mixedq.engines.serving.checks import Audit, Setting, cache_scales
 from mixedq.engines.serving.floats import unwritten, watch
-from mixedq.engines.serving.rows import Rows, cannot_follow
+from mixedq.engines.serving.linear import copy_bias, hand_over
+from mixedq.engines.serving.rows import Probe, cannot_follow
 from mixedq.errors import CheckpointError, MixedQError
 from mixedq.formats.checkpoint import Checkpoint
 from mixedq.formats.folder import Folder
 from mixedq.layers import QuantizedExperts, QuantizedLinear, QuantizedModule, add_norm_bias
 from mixedq.layouts import ExpertsLayout, LinearLayout
-from mixedq.loader import WRONG_MODEL, Loader, plain_torch
+from mixedq.loader import Loader, learn_names, misfit
 from mixedq.recipe import Recipe
 from mixedq.reports import Report, readable, report
 
@@ -32,12 +34,14 @@ _BUILDING: ContextVar["Session | None"] = ContextVar("mixedq_session")
 _VISION = {"qkv": "qkv_proj", "wqkv": "qkv_proj", "wo": "proj", "out_proj": "proj"}
 
 
-def open_config(model: str, recipe: str | None, revision: str | None, cache_dir: str | None = None) -> MixedQConfig:
+def open_config(
+    model: str, recipe: str | None, revision: str | None, cache_dir: str | None, token: str | bool | None = None
+) -> MixedQConfig:
     """A folder without weights passes here, since dummy loading needs none."""
     try:
-        return MixedQConfig.from_pretrained(model, recipe, revision, cache_dir=cache_dir)
+        return MixedQConfig.from_pretrained(model, recipe, revision, token, cache_dir=cache_dir)
     except CheckpointError:
-        if (checkpoint := Checkpoint(Folder.open(model, revision, cache_dir=cache_dir))).infos:
+        if (checkpoint := Checkpoint(Folder.open(model, revision, token, cache_dir=cache_dir))).infos:
             raise
         return MixedQConfig(checkpoint, Recipe(recipe) if recipe else None)
 
@@ -67,9 +71,10 @@ class WholeCheckpoint:
     """Stands in for an engine's stream of tensors, which ignores ModelSlim's index and reads stray files."""
 
     checkpoint: Checkpoint
+    secondary: Stream = ()  # what the model takes from other folders, which the engine reads
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return self.checkpoint.read()
+        return chain(self.checkpoint.read(), self.secondary)
 
 
 class Session:
@@ -83,25 +88,13 @@ class Session:
         self.caches: dict[str, Any] = {}  # attention layers that have a `k_scale` and a `v_scale`
         self.is_loaded = False
         self.on_loaded: Callable[[], object] = lambda: None
-        self._rows: dict[QuantizedLinear, Rows] = {}
-        self._rows_known, self._next_row = False, 1
+        self._probe = Probe(self.loader)
         self._fills: dict[nn.Module, Callable[[], None]] = {}
         self._weights: dict[nn.Module, int] = {}  # how many each layer holds
         if ".".join(setting.version.split(".")[:2]) not in setting.tested:
             tested = ", ".join(setting.tested)
             setting.logger.warning("mixedq is tested with %s %s, not %s.", setting.engine, tested, setting.version)
-        self.rename(_vision_name)
-
-    def rename(self, rename: Callable[[str], str | None]) -> None:
-        """Learn how the model renames stored tensors."""
-        renamed = {rename(f"{layer}.weight"): layer for layer in self.config.checkpoint.layers}
-        self.config.names.alias(
-            {
-                name.removesuffix(".weight"): layer
-                for name, layer in renamed.items()
-                if name and name.removesuffix(".weight") not in self.config.checkpoint.layers
-            }
-        )
+        learn_names(config, _vision_name)
 
     def quantizes(self, name: str, layout: LinearLayout) -> bool:
         self.audit.built(name)
@@ -117,16 +110,12 @@ class Session:
         module = QuantizedLinear(inputs, held, self.setting.dtype, self.loader.device, layout.split)
         # MLA recovers this layer's weight by giving it an identity matrix, which must not be rounded.
         module.float_activations = name.endswith("kv_b_proj")
-        if self.config.checkpoint.infos:
-            self.loader.linear(name, replace(layout, padded=layout.rows is None), module)
-            if layout.rows is None:
-                stored = {s.layer: self.config.checkpoint.stored(s.layer).shape for s in self.loader.sources[module]}
-                self._rows[module] = Rows(stored, self._next_row, held)
-                self._next_row = self._rows[module].stop
-        # Engines read `weight` for its device, and keep their float shortcuts away from an int32 one.
-        layer.weight = nn.Parameter(torch.empty(0, 0, dtype=torch.int32, device=module.device), requires_grad=False)
-        layer.weight.weight_loader = place if module in self._rows else _ignore
-        layer.mixedq_outputs = sum(sizes)  # with padding
+        if self.config.checkpoint.infos and layout.rows is None:
+            self._probe.claim(name, layout, module)
+        elif self.config.checkpoint.infos:
+            self.loader.linear(name, layout, module)
+        # Engines keep their float shortcuts away from an int32 weight.
+        hand_over(layer, module, sum(sizes), torch.int32, place if module in self._probe.open else _ignore)
         self._adopt(layer, name, module, held * inputs)
         self._fills[layer] = partial(dummy.fill_linear, self.loader, name, layout, sizes, module)
 
@@ -150,21 +139,25 @@ class Session:
         self.loader.keep(kept)
         self.layers = {name: layer for name, layer in self.layers.items() if layer in kept}
         self._fills = {layer: fill for layer, fill in self._fills.items() if layer in kept}
-        self._rows = {module: rows for module, rows in self._rows.items() if module in kept}
+        self._probe.open = {module: rows for module, rows in self._probe.open.items() if module in kept}
         for layer in self.layers.values():
-            if rows := self._rows.get(layer.mixedq):  # only now, since some models set a loader of their own
+            if rows := self._probe.open.get(layer.mixedq):  # only now, since some models set a loader of their own
                 layer.weight.weight_loader = rows.recorder(layer.weight.weight_loader)
         self._norms = self.audit.biased_norms(model)
         model.load_weights = wraps(self._load_floats)(lambda weights: self._load(weights))
         model.mixedq_session = self
 
-    def stream(self, model: str, revision: str | None) -> WholeCheckpoint:
+    def stream(
+        self, model: str, revision: str | None, cache_dir: str | None, secondary: Stream = ()
+    ) -> WholeCheckpoint:
         """The checkpoint at a location, which for a reload may be a new one."""
-        if not self.is_loaded and not self.setting.is_dummy:
-            return WholeCheckpoint(self.config.checkpoint)
-        checkpoint = MixedQConfig.from_pretrained(model, revision=revision).checkpoint
-        self.audit.require_same_layers(checkpoint)
-        return WholeCheckpoint(checkpoint)
+        checkpoint = self.config.checkpoint
+        if self.is_loaded or self.setting.is_dummy:
+            checkpoint = MixedQConfig.from_pretrained(
+                model, None, revision, self.setting.token, None, cache_dir
+            ).checkpoint
+            self.audit.require_same_layers(checkpoint)
+        return WholeCheckpoint(checkpoint, secondary)
 
     def finish(self, layer: Any) -> None:
         """The engine's call for each claimed layer, after every load or update."""
@@ -182,7 +175,7 @@ class Session:
         """Differs whenever a compiled graph would."""
         modules = [layer.mixedq for layer in self.layers.values()]
         parts = [(getattr(m, "members", None), getattr(m, "margins", None), *(p.key for p in m.parts)) for m in modules]
-        biases = [module._buffers.get("bias") is None for module in modules]
+        biases = [module._buffers.get(name) is None for module in modules for name in ("bias", "fused_bias")]
         return digest(list(self.layers), parts, biases, list(self._norms))
 
     def report(self) -> Report:
@@ -196,16 +189,18 @@ class Session:
 
     def _load(self, weights: Stream) -> set[str]:
         with torch.no_grad():
-            loaded = self._reload(weights) if self.is_loaded else self._first_load()
+            loaded = self._reload(weights) if self.is_loaded else self._first_load(weights)
+            for layer in self.layers.values():
+                copy_bias(layer)
         own = {parameter for layer in self.layers.values() for parameter in layer.parameters(recurse=False)}
         return {*(loaded or ()), *(name for name, parameter in self.model.named_parameters() if parameter in own)}
 
-    def _first_load(self) -> Any:
+    def _first_load(self, weights: Stream) -> Any:
         checkpoint, reads = self.config.checkpoint, dict[str, bool]()
         if not checkpoint.infos:
             raise CheckpointError(next(checkpoint.problems()))
         with unwritten(self.model) as missing:
-            loaded = self._load_checkpoint(checkpoint, reads)
+            loaded = self._load_checkpoint(WholeCheckpoint(checkpoint, getattr(weights, "secondary", ())), reads)
         self.audit.require_match(missing, reads)
         self._loaded()
         return loaded
@@ -213,15 +208,14 @@ class Session:
     def _reload(self, weights: Stream) -> Any:
         before = self._addresses()
         if isinstance(weights, WholeCheckpoint):
-            loaded = self._load_checkpoint(weights.checkpoint, {})
+            loaded = self._load_checkpoint(weights, {})
         else:
-            if not self._rows_known:
-                self._pass_on(iter(()), {})
+            if self._probe.open:
+                self._pass_on((), {})
             # Shards wait here for their siblings, while the sender reuses its buffers.
             tied = f"{HEAD}.weight" if self.config.tied_embedding else None  # trainers send it, files do not hold it
             copies = ((name, tensor.clone()) for name, tensor in weights if name != tied and self.audit.is_here(name))
             loaded = self._pass_on(self.loader.feed(copies), {})
-            self._copy_biases()
         if self._addresses() != before:
             raise MixedQError(
                 "The new weights need other tensors than those that the engine's graphs hold: their zero points, "
@@ -229,31 +223,25 @@ class Session:
             )
         return loaded
 
-    def _load_checkpoint(self, checkpoint: Checkpoint, reads: dict[str, bool]) -> Any:
+    def _load_checkpoint(self, weights: WholeCheckpoint, reads: dict[str, bool]) -> Any:
         """The model's own tensors go first, and with them the stand-ins that tell each layer's rows."""
         self.loader.restart()
-        self.loader.checkpoint = checkpoint
-        claimed = {
-            name for layer, parts in checkpoint.layers.items() if self.loader.claimed(layer) for name in parts.values()
-        }
-        needed = {name for name in self.loader.needed() if name in claimed or self.audit.is_here(name)}
-        loaded = self._pass_on(self.loader.feed(checkpoint.read(needed - claimed)), reads)
-        late = list(self.loader.feed(checkpoint.read(needed & claimed)))
-        assert not late, "no tensor serves both a claimed layer and a float one"
-        self.loader.finish()
-        self._copy_biases()
+        self.loader.checkpoint = weights.checkpoint
+        floats = weights.checkpoint.read(filter(self.audit.is_here, self.loader.needed(claimed=False)))
+        loaded = self._pass_on(self.loader.feed(floats), reads, weights.secondary)
+        self.loader.feed_claimed()
         return loaded
 
-    def _pass_on(self, floats: Iterator[tuple[str, Tensor]], reads: dict[str, bool]) -> Any:
-        stand_ins = () if self._rows_known else chain.from_iterable(rows.stand_ins() for rows in self._rows.values())
+    def _pass_on(self, floats: Stream, reads: dict[str, bool], secondary: Stream = ()) -> Any:
         last = ""
 
         def stream() -> Stream:
             nonlocal last
-            for name, tensor in chain(stand_ins, watch(self._without_norm_biases(floats), reads)):
+            for name, tensor in chain(self._probe.stand_ins(), watch(self._without_norm_biases(floats), reads)):
                 last = name
                 yield name, tensor
             last = ""
+            yield from secondary
 
         try:
             loaded = self._load_floats(stream())
@@ -262,15 +250,9 @@ class Session:
                 raise
             if self.loader.claimed(layer := last.removesuffix(".weight")):
                 raise cannot_follow(layer) from error
-            raise CheckpointError(
-                f"{self.loader.checkpoint.folder.location}: the tensor {last} is surplus, or does not fit the "
-                f"model ({type(error).__name__}: {str(error)[:200]}). {WRONG_MODEL}"
-            ) from error
-        if not self._rows_known:
-            for module, rows in self._rows.items():
-                self.loader.rows[module] = found = rows.result()
-                module.out_features = len(found)
-            self._rows_known = True
+            problem = f"the tensor {last} is surplus, or does not fit the model"
+            raise misfit(self.loader.checkpoint, f"{problem} ({type(error).__name__}: {str(error)[:200]})") from error
+        self._probe.settle()
         self._load_cache_scales()
         return loaded
 
@@ -288,14 +270,6 @@ class Session:
                     if (parameter := getattr(layer, role, None)) is not None:
                         getattr(parameter, "weight_loader", Tensor.copy_)(parameter, scale)
 
-    def _copy_biases(self) -> None:
-        """A layer that has a bias of its own decides where and when that is added."""
-        for layer in self.layers.values():
-            if isinstance(own := getattr(layer, "bias", None), Tensor) and layer.mixedq.parts:
-                own.data.zero_()
-                if (bias := layer.mixedq.bias) is not None:
-                    own.data[: len(bias)] = bias
-
     def _addresses(self) -> list[int]:
         return [buffer.data_ptr() for layer in self.layers.values() for buffer in layer.mixedq.buffers()]
 
@@ -310,24 +284,6 @@ class Session:
             floats = sum(self._weights[layer] for layer in self.layers.values()) * self.setting.dtype.itemsize
             saved = f"{readable(max(floats - table.bytes, 0))} of {readable(floats)}"
             self.setting.logger.info("mixedq saves %s on this rank:\n%s", saved, table)
-
-
-def head_layout(layer: Any) -> LinearLayout:
-    """Both engines' heads say which tokens they hold, and pad after them."""
-    rows = range(layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index)
-    return LinearLayout(layer.org_vocab_size, layer.embedding_dim, None, [rows], is_head=True)
-
-
-def multiply(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-    """An engine's `apply` for a linear layer or a head."""
-    module = layer.mixedq
-    if bias is None and getattr(layer, "bias", None) is None and not module.split.rank:
-        bias = module.bias  # one that the architecture lacks
-    held = module.out_features
-    if held == layer.mixedq_outputs:
-        return module.multiply(x, bias, module.float_activations)
-    y = module.multiply(x, None if bias is None else bias[:held], module.float_activations)
-    return nn.functional.pad(y, (0, layer.mixedq_outputs - held))
 
 
 def _ignore(*arguments: Any, **options: Any) -> None:

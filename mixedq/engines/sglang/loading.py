@@ -5,6 +5,7 @@ from collections.abc import Callable
 from copy import copy
 from functools import cache
 from importlib.metadata import version
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,6 +21,7 @@ from mixedq.engines.serving.checks import Setting
 from mixedq.engines.serving.session import Session, building, open_config
 from mixedq.errors import MixedQError
 from mixedq.layouts import LinearLayout
+from mixedq.loader import learn_names
 
 TESTED = ("1.0",)
 HOW = (
@@ -38,6 +40,7 @@ _SESSIONS: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()  # by the model
 def install() -> None:
     hook(model_loader, "_initialize_model", _initialize_model)
     hook(model_loader, "get_model_architecture", _get_model_architecture)
+    hook(model_loader.DefaultModelLoader, "_get_all_weights", _get_all_weights)
     hook(model_loader.DefaultModelLoader, "_get_weights_iterator", _get_weights_iterator)
 
 
@@ -80,9 +83,9 @@ def _session(model_config: Any, load_config: Any, quant_config: Any) -> Session:
     session = Session(config, setting)
     if is_draft and getattr(model_config.hf_text_config, "num_nextn_predict_layers", 0):
         stored = f"model.layers.{model_config.hf_text_config.num_hidden_layers}."
-        session.rename(lambda name: name.replace(stored, "model.decoder."))
+        learn_names(config, lambda name: name.replace(stored, "model.decoder."))
     elif quant_config.mapper:
-        session.rename(quant_config.mapper._map_name)
+        learn_names(config, quant_config.mapper._map_name)
     return session
 
 
@@ -127,7 +130,17 @@ def _get_model_architecture(original: Callable[..., Any], model_config: Any) -> 
     return original(model_config)
 
 
+def _get_all_weights(original: Callable[..., Any], loader: Any, model_config: Any, model: Any) -> Any:
+    if session := getattr(model, "mixedq_session", None):
+        secondary = chain.from_iterable(map(loader._get_weights_iterator, getattr(model, "secondary_weights", ())))
+        return session.stream(
+            model_config.model_path, model_config.revision, loader.load_config.download_dir, secondary
+        )
+    return original(loader, model_config, model)
+
+
 def _get_weights_iterator(original: Callable[..., Any], loader: Any, source: Any, **options: Any) -> Any:
+    """An update from disk comes this way."""
     if source.model_config is not None and (session := _SESSIONS.get(source.model_config)):
-        return session.stream(source.model_or_path, source.revision)
+        return session.stream(source.model_or_path, source.revision, loader.load_config.download_dir)
     return original(loader, source, **options)

@@ -33,18 +33,23 @@ class VllmConfig(Answers, QuantizationConfig):
     def from_config(cls, config: dict[str, Any]) -> "VllmConfig":
         return cls(config)
 
-    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+    def open(self, model_config: Any, load_config: Any) -> None:
+        """Check the checkpoint and the recipe before any worker starts."""
         from mixedq.engines.serving.session import open_config
 
-        self.mixedq, self.location = open_config(model_name, self.settings.get("recipe"), revision), model_name
+        self.location, recipe = model_config.model, self.settings.get("recipe")
+        self.mixedq = open_config(
+            self.location, recipe, model_config.revision, load_config.download_dir, model_config.hf_token
+        )
         self.mixedq.require_work(HOW)
         self.install()
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         from mixedq.engines.serving.session import current
+        from mixedq.loader import learn_names
 
         if session := current():
-            session.rename(hf_to_vllm_mapper._map_name)
+            learn_names(session.config, hf_to_vllm_mapper._map_name)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from mixedq.engines.vllm.methods import method_for

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import vllm
@@ -40,11 +41,12 @@ def _initialize_model(original: Callable[..., Any], vllm_config: Any, **options:
 def _session(vllm_config: Any, model_config: Any) -> Session:
     settings, speculation = model_config.hf_config.quantization_config, vllm_config.speculative_config
     is_draft = model_config.runner_type == "draft"
-    cache_dir = vllm_config.load_config.download_dir
-    if not (is_draft or cache_dir) and getattr(vllm_config.quant_config, "location", None) == model_config.model:
+    cache_dir, token = vllm_config.load_config.download_dir, vllm_config.model_config.hf_token
+    if not is_draft and getattr(vllm_config.quant_config, "location", None) == model_config.model:
         config = vllm_config.quant_config.mixedq
+        config.checkpoint.folder.token = token  # which it lost when it was pickled
     else:
-        config = open_config(model_config.model, settings.get("recipe"), model_config.revision, cache_dir)
+        config = open_config(model_config.model, settings.get("recipe"), model_config.revision, cache_dir, token)
     setting = Setting(
         "vLLM",
         vllm.__version__,
@@ -59,6 +61,7 @@ def _session(vllm_config: Any, model_config: Any) -> Session:
         has_fp8_cache=vllm_config.cache_config.cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2"),
         refuses_surplus=True,
         unchecked=settings.get("unchecked", ()),
+        token=token,
     )
     return Session(config, setting)
 
@@ -66,5 +69,6 @@ def _session(vllm_config: Any, model_config: Any) -> Session:
 def _get_all_weights(original: Callable[..., Any], loader: Any, model_config: Any, model: Any) -> Any:
     if session := getattr(model, "mixedq_session", None):
         loader.counter_before_loading_weights = time.perf_counter()
-        return session.stream(model_config.model, model_config.revision)
+        secondary = chain.from_iterable(map(loader._get_weights_iterator, getattr(model, "secondary_weights", ())))
+        return session.stream(model_config.model, model_config.revision, loader.load_config.download_dir, secondary)
     return original(loader, model_config, model)

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, RowP
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from mixedq.engines.serving.linear import LinearMethod
-from mixedq.engines.serving.session import current, head_layout
+from mixedq.engines.serving.linear import LinearMethod, head_layout
+from mixedq.engines.serving.session import current
 from mixedq.engines.vllm.experts import experts_method
 from mixedq.layers import Split
 from mixedq.layouts import LinearLayout
@@ -37,14 +37,18 @@ class MixedQLinearMethod(LinearMethod, LinearMethodBase):
     def create_weights(
         self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **extra: Any
     ) -> None:
-        layout, place = self.layout, extra["weight_loader"]
-        if isinstance(layer, RowParallelLinear):
-            split = Split(layer.tp_rank, layer.tp_size, tensor_model_parallel_all_gather)
-            layout, place = replace(layout, split=split), None
+        layout, place = on_this_rank(layer, self.layout, extra["weight_loader"])
         self.session.linear(layer, self.name, layout, output_partition_sizes, place)
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         return layer  # the loader gives a tied head its own, quantized copy
+
+
+def on_this_rank(layer: Any, layout: LinearLayout, place: Any) -> tuple[LinearLayout, Any]:
+    """mixedq cuts a row-parallel layer's inputs itself. Any other layer's loader, `place`, picks its rows."""
+    if isinstance(layer, RowParallelLinear):
+        return replace(layout, split=Split(layer.tp_rank, layer.tp_size, tensor_model_parallel_all_gather)), None
+    return layout, place
 
 
 def _cache_method(config: Any, layer: Any, prefix: str) -> Any:

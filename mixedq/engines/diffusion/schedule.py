@@ -9,21 +9,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from mixedq.errors import CheckpointError, MixedQError
-from mixedq.formats.checkpoint import Checkpoint
+from mixedq.errors import MixedQError
 from mixedq.layers import QuantizedModule
 from mixedq.layers.step import set_float_step
 from mixedq.names import Patterns
 
 Target = TypeVar("Target")
-
-_FIXED = {"schema_version": 1, "type": "first_last_n", "index_space": "denoising_loop_iteration"}
-_FIXED |= {"default_mode": "native", "overlap": "a16"}
-_FIELDS = {*_FIXED, "scope", "first_steps", "last_steps", "reasoner"}
-_MODES = ("a16", "native")
-# A tower of its own, or the understanding half of a layer that also has a generating half.
-_REASONER = ("language_model", "reasoner")
-_UNDERSTANDING = ("mlp", "self_attn.to_q", "self_attn.to_k", "self_attn.to_v", "self_attn.to_out")
 
 
 @dataclass(frozen=True)
@@ -40,7 +31,7 @@ class StepSchedule:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "StepSchedule":
-        _require_keys("The step schedule", fields, set(), {"first_steps", "last_steps"})
+        require_keys("The step schedule", fields, set(), {"first_steps", "last_steps"})
         return cls(**fields)
 
     @staticmethod
@@ -68,7 +59,7 @@ class StepSchedule:
 
         `float_parts` are patterns, as in recipes, for the layers that keep float activations throughout.
         """
-        layers = _switchable(target)
+        layers = switchable(target)
         floating = {name for name, layer in layers.items() if layer.float_activations}
         if float_parts is not None:
             floating = _named([float_parts] if isinstance(float_parts, str) else float_parts, layers)
@@ -78,7 +69,7 @@ class StepSchedule:
                 "Use a scheme that does, such as W8A8, FP8 or NVFP4, or leave out the schedule."
             )
         if "diffusers" in sys.modules:
-            from mixedq.engines.pipelines import follow_schedules
+            from mixedq.engines.diffusion.loops import follow_schedules
 
             follow_schedules(target)
         for name, layer in layers.items():
@@ -87,44 +78,7 @@ class StepSchedule:
         return target
 
 
-def honour_policy(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Attach the schedule that the checkpoint states, unless a recipe has left nothing to switch."""
-    try:
-        policy = _read_policy(checkpoint.config)
-    except MixedQError as error:
-        raise CheckpointError(f"{checkpoint.folder.name('config.json')}: {error}") from None
-    if policy is None or not (layers := _switchable(model)):
-        return
-    schedule, float_reasoner = policy
-    halves = [name.removesuffix("mlp_moe_gen") for name, _ in model.named_modules() if name.endswith("mlp_moe_gen")]
-    parts = (*_REASONER, *(layer + part for layer in halves for part in _UNDERSTANDING))
-    reasoner = Patterns(((part, None) for part in parts), floating=True)
-    schedule.attach(model)
-    for name, layer in layers.items():
-        layer.float_activations |= float_reasoner and name in reasoner
-
-
-def _read_policy(config: dict[str, Any]) -> tuple[StepSchedule, bool] | None:
-    runtime = (config.get("quantization_config") or {}).get("runtime") or {}
-    if not isinstance(runtime, dict):
-        raise MixedQError("quantization_config.runtime must be an object.")
-    if (policy := runtime.get("diffusion_step_policy")) is None:
-        return None
-    _require_keys("diffusion_step_policy", policy, _FIELDS, _FIELDS)
-    for key, value in _FIXED.items():
-        _require_choice(key, policy[key], (value,))
-    _require_choice("reasoner", policy["reasoner"], _MODES)
-    if not isinstance(policy["scope"], list):
-        raise MixedQError("The policy's scope must be a list of components.")
-    counts = {}
-    for key in ("first_steps", "last_steps"):
-        _require_keys(f"The policy's {key}", policy[key], {"count", "mode"}, {"count", "mode"})
-        _require_choice(f"{key}.mode", policy[key]["mode"], _MODES)
-        counts[key] = policy[key]["count"] if policy[key]["mode"] == "a16" else 0
-    return (StepSchedule(**counts), policy["reasoner"] == "a16") if "transformer" in policy["scope"] else None
-
-
-def _require_keys(subject: str, fields: Any, needed: set[str], known: set[str]) -> None:
+def require_keys(subject: str, fields: Any, needed: set[str], known: set[str]) -> None:
     keys = ", ".join(sorted(known))
     if not isinstance(fields, Mapping):
         raise MixedQError(f"{subject} must be an object with the keys {keys}.")
@@ -133,13 +87,12 @@ def _require_keys(subject: str, fields: Any, needed: set[str], known: set[str]) 
             raise MixedQError(f"{subject} {problem} {', '.join(sorted(map(repr, found)))}. Its keys are {keys}.")
 
 
-def _require_choice(key: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices or isinstance(value, bool):
-        raise MixedQError(f"The policy's {key} is {value!r}. It must be {' or '.join(map(repr, choices))}.")
-
-
 def _is_whole(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def is_in_loop(component: str) -> bool:
+    return "encoder" not in component and "vae" not in component
 
 
 def _denoisers(target: Any) -> dict[str, nn.Module]:
@@ -147,10 +100,12 @@ def _denoisers(target: Any) -> dict[str, nn.Module]:
     if isinstance(target, nn.Module):
         return {"": target}
     models = {name: part for name, part in getattr(target, "__dict__", {}).items() if isinstance(part, nn.Module)}
-    return {name: model for name, model in models.items() if "encoder" not in name and "vae" not in name}
+    return {name: model for name, model in models.items() if is_in_loop(name)}
 
 
-def _switchable(target: Any) -> dict[str, QuantizedModule]:
+def switchable(target: Any) -> dict[str, QuantizedModule]:
+    """The denoising layers that quantize their activations."""
+
     def quantizes_inputs(scheme: Any) -> bool:
         return any(part.activation for part in getattr(scheme, "projections", {"": scheme}).values())
 

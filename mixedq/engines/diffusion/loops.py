@@ -10,7 +10,7 @@ from typing import Any
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from mixedq.engines.schedule import StepSchedule
+from mixedq.engines.diffusion.schedule import StepSchedule
 from mixedq.errors import MixedQError
 from mixedq.layers.step import set_float_step
 

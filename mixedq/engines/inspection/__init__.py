@@ -22,7 +22,7 @@ from mixedq.reports import LayerReport, Report
 from mixedq.schemes import FLOAT, Expert, Gating, LinearScheme, Weight, fit_rotation
 
 if TYPE_CHECKING:
-    from mixedq.engines.survey import Survey
+    from mixedq.engines.inspection.survey import Survey
 
 # How the engines split a layer, by its name. All others are split along their outputs.
 _ALONG_INPUTS = re.compile(
@@ -147,7 +147,7 @@ class _Planner:
     def _survey(self, consequence: str) -> "Survey | None":
         if "model_type" not in self.checkpoint.config or not find_spec("transformers"):
             return None
-        from mixedq.engines.survey import Survey
+        from mixedq.engines.inspection.survey import Survey
 
         try:
             survey = Survey(self.config)

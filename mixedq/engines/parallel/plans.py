@@ -1,19 +1,18 @@
 """Which of a model's layers are split over ranks, and how."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
+from mixedq.engines.parallel import Plan
 from mixedq.errors import MixedQError
 from mixedq.layers.parallel import ColumnParallel, ParallelLinear, RowParallel, Style
-from mixedq.layouts import LinearLayout
+from mixedq.layouts import Layout, LinearLayout
 from mixedq.names import FUSED, Patterns
 
-Plan = Mapping[str, Style | str | None]
 STYLES: dict[str, Style | None] = {
     "replicate": None,
     "colwise": ColumnParallel(),
@@ -26,22 +25,11 @@ STYLES |= {"colwise_rep": STYLES["colwise_gather_output"], "rowwise_rep": STYLES
 _NEEDS_NO_SPLIT = re.compile(r"replicate|mla_kv_a_proj|embedding_|grouped_gemm|.*experts")
 
 
-@dataclass(frozen=True)
-class Parallelism:
-    """The ranks that share a model, and the caller's plan if the model's own is not to be used."""
-
-    group: dist.ProcessGroup | None = None
-    plan: Plan | None = None
-    rank: int = field(init=False)
-    ranks: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        if not dist.is_initialized():
-            raise MixedQError("There are no ranks to split over. Call torch.distributed.init_process_group first.")
-        vars(self).update(rank=dist.get_rank(self.group), ranks=dist.get_world_size(self.group))
+def skipped_layers(skip: Sequence[str], names: Iterable[str]) -> set[str]:
+    return set(_matching([skip] if isinstance(skip, str) else skip, names, "the skip list"))
 
 
-def matching(patterns: Iterable[str], names: Iterable[str], subject: str) -> dict[str, str]:
+def _matching(patterns: Iterable[str], names: Iterable[str], subject: str) -> dict[str, str]:
     """The last pattern that matches each name. One that matches none is a typing mistake."""
     table = Patterns(((pattern, None) for pattern in patterns), floating=True)
     found = {name: table.matches(name) for name in names}
@@ -51,17 +39,18 @@ def matching(patterns: Iterable[str], names: Iterable[str], subject: str) -> dic
 
 
 def choose_styles(
-    model: nn.Module, layers: Mapping[str, LinearLayout], plan: Plan | None, ranks: int
+    model: nn.Module, layouts: Mapping[str, Layout], skipped: Container[str], plan: Plan | None, ranks: int
 ) -> dict[str, Style]:
-    """A style for each of `layers` that is split."""
+    """A style for each linear layer that is split."""
+    layers = {name: layout for name, layout in layouts.items() if isinstance(layout, LinearLayout)}
     if plan is None:
-        return _own_styles(model, layers, ranks)
+        return _own_styles(model, {name: layout for name, layout in layers.items() if name not in skipped}, ranks)
     for pattern, style in plan.items():
         if not (style is None or isinstance(style, Style) or (isinstance(style, str) and style in STYLES)):
             raise MixedQError(f"The plan gives {pattern!r} the unknown style {style!r}. Use {', '.join(STYLES)}.")
-    chosen = {name: plan[pattern] for name, pattern in matching(plan, layers, "the plan").items()}
+    chosen = {name: plan[pattern] for name, pattern in _matching(plan, layers, "the plan").items()}
     styles = {name: STYLES[style] if isinstance(style, str) else style for name, style in chosen.items()}
-    return {name: style for name, style in styles.items() if style}
+    return {name: style for name, style in styles.items() if style and name not in skipped}
 
 
 def with_blocks(name: str, style: Style, shards: list[int]) -> Style:

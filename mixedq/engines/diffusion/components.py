@@ -18,6 +18,11 @@ class ComponentRecipe(Recipe):
         vars(self).update(vars(recipe))
         self.component, self.is_diffusers = component, is_diffusers
 
+    @classmethod
+    def of(cls, model: object, recipe: Recipe, component: str = "") -> "ComponentRecipe":
+        """For a built model. A recipe that has a component keeps it."""
+        return cls(recipe, getattr(recipe, "component", component), hasattr(model, "register_to_config"))
+
     def scheme_for(self, name: str, only_if_named: bool = False) -> LinearScheme | None:
         top = name.partition(".")[0]
         if self.is_diffusers and _ENDS.search(top) and not super().scheme_for(_joined(self.component, top), True):

@@ -12,10 +12,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from mixedq.config import MixedQConfig
 from mixedq.engines.modules import find_layers
-from mixedq.engines.transformers import _model_class, _quiet, _renames
+from mixedq.engines.transformers import find_class, renaming, skeleton_of
 from mixedq.errors import MixedQError
 from mixedq.layouts import ExpertsLayout, LinearLayout
-from mixedq.loader import WRONG_MODEL, Loader
+from mixedq.loader import Loader, biased_norms, learn_names, misfit, misfits
 
 Tensors = dict[str, torch.Tensor]
 Rename = Callable[[Tensors], Tensors]
@@ -25,10 +25,9 @@ class Survey:
     """Raises a MixedQError if Transformers cannot build the model. It never runs a checkpoint's own code."""
 
     def __init__(self, config: MixedQConfig) -> None:
-        model_class, model_config = _model_class(config.checkpoint, False)
+        model_class, model_config = find_class(config.checkpoint, False)
         try:
-            with torch.device("meta"), _quiet():
-                self.model = model_class._from_config(model_config)
+            self.model = skeleton_of(model_class, model_config)
         except Exception as error:  # each model validates in its own way
             raise MixedQError(f"Transformers cannot build {model_class.__name__}: {error}") from error
         self.config, self.layers = config, list(find_layers(self.model))
@@ -74,7 +73,7 @@ class Survey:
 
     def problems(self) -> Iterator[str]:
         """Where the stored tensors do not fit the model: the loader's own checks, and then the float tensors."""
-        self.config.names.alias(_renames(self.model, self.config.checkpoint))
+        learn_names(self.config, renaming(self.model))
         loader, claimed = Loader(self.config, torch.float32, "meta"), set()
         failed = False
         for name, _, layout in self.layers:
@@ -88,15 +87,14 @@ class Survey:
             else:
                 claimed.update([name] if claim is not None else [])
         if not failed:
-            for problem in self._float_problems(loader, claimed):
-                yield f"{self.config.checkpoint.folder.location}: {problem}. {WRONG_MODEL}"
+            yield from (str(misfit(loader.checkpoint, problem)) for problem in self._float_problems(loader, claimed))
 
-    def _float_problems(self, loader: Loader, claimed: set[str]) -> Iterator[str]:
+    def _float_problems(self, loader: Loader, claimed: set[str]) -> list[str]:
         model, state = self.model, self.model.state_dict()
         steps = get_model_conversion_mapping(model)
         tables = [[step for step in steps if isinstance(step, kind)] for kind in (WeightRenaming, WeightConverter)]
         spare = _any_of(r"rotary_emb\.inv_freq", r"position_ids$", *model._keys_to_ignore_on_load_unexpected or ())
-        found = set()
+        found, surplus, shapes, added = set(), [], [], biased_norms(self.config, model)
         for name, shape in self._floats(loader):
             key, converter = rename_source_key(name, *tables, model.base_model_prefix, state)
             key = name if key not in state and name in state else key
@@ -104,16 +102,15 @@ class Survey:
             if converter:  # it changes the shape, and may fill several parameters
                 step = next(step for step in tables[1] if converter in step.source_patterns)
                 found.update(key.replace(step.target_patterns[0], target) for target in step.target_patterns)
-            elif key in state and shape not in (None, state[key].shape):
-                yield f"{name} is {list(shape or ())} where the model has {list(state[key].shape)}"
-            elif key not in state and not spare.search(key) and not self._is_added_bias(key, state):
-                yield f"the tensor {name} is surplus: the model has no place for it"
+            elif key in state:
+                shapes.append((name, state[key].shape if shape is None else shape, state[key].shape))
+            elif not spare.search(key) and name not in added:
+                surplus.append(name)
         for pair in getattr(model, "all_tied_weights_keys", {}).items():
             found.update(pair if found.intersection(pair) else ())
         optional = _any_of(*model._keys_to_ignore_on_load_missing or ())
-        for key in state:
-            if key not in found and key.rpartition(".")[0] not in claimed and not optional.search(key):
-                yield f"the tensor {key} is missing"
+        missing = (key for key in state.keys() - found if key.rpartition(".")[0] not in claimed)
+        return misfits((key for key in missing if not optional.search(key)), surplus, shapes)
 
     def _floats(self, loader: Loader) -> Iterator[tuple[str, tuple[int, ...] | None]]:
         """What the loader would pass on to the model."""
@@ -125,11 +122,6 @@ class Survey:
             elif not taken:
                 yield (layer if checkpoint.stored(layer).experts else f"{layer}.weight"), None
                 yield from [(parts["bias"], None)] if "bias" in parts else []
-
-    def _is_added_bias(self, key: str, state: dict[str, torch.Tensor]) -> bool:
-        owner, _, part = key.rpartition(".")
-        is_norm = f"{owner}.weight" in state and state[f"{owner}.weight"].dim() == 1
-        return self.config.checkpoint.format.adds_biases and part == "bias" and is_norm
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:

@@ -1,10 +1,8 @@
-"""Tensor parallelism for any module tree."""
+"""`mixedq.parallelize`."""
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,15 +10,16 @@ import torch.distributed as dist
 
 from mixedq.backends import best_device
 from mixedq.config import MixedQConfig
-from mixedq.engines.modules import become, find_layers, float_weight, quantize, require_values
-from mixedq.engines.plans import Parallelism, Plan, choose_styles, matching, parallel_linear, with_blocks
+from mixedq.engines.modules import become, find_layers, require_values, weights_of
+from mixedq.engines.parallel import Parallelism, Plan
+from mixedq.engines.parallel.plans import choose_styles, parallel_linear, skipped_layers, with_blocks
+from mixedq.engines.quantizing import quantize
 from mixedq.engines.sealing import seal
 from mixedq.engines.streaming import Model, fill
 from mixedq.errors import MixedQError
-from mixedq.layers import ParallelLinear, QuantizedLinear
+from mixedq.layers import ParallelLinear
 from mixedq.layouts import LinearLayout
 from mixedq.loader import pick_rows
-from mixedq.schemes import Weight
 
 
 def parallelize(
@@ -46,16 +45,15 @@ def parallelize(
         parallelism, config = Parallelism(group, plan), MixedQConfig.from_pretrained(checkpoint, recipe)
         return fill(module, config, device or best_device(), skip=skip, parallelism=parallelism)
     ranks = sys.modules["vllm.distributed"].get_tp_group().world_size if in_engine else Parallelism(group).ranks
-    layouts = {name: layout for name, _, layout in find_layers(module) if isinstance(layout, LinearLayout)}
-    skipped = matching([skip] if isinstance(skip, str) else skip, layouts, "the skip list")
-    kept = {name: layout for name, layout in layouts.items() if name not in skipped}
-    styles = {
-        name: with_blocks(name, style, []) if plan else style
-        for name, style in choose_styles(module, layouts if plan else kept, plan, ranks).items()
-        if name in kept
+    layouts = {name: layout for name, _, layout in find_layers(module)}
+    skipped = skipped_layers(skip, layouts)
+    kept = {
+        name: layout for name, layout in layouts.items() if isinstance(layout, LinearLayout) and name not in skipped
     }
+    styles = choose_styles(module, layouts, skipped, plan, ranks)
+    styles = {name: with_blocks(name, style, []) if plan else style for name, style in styles.items()}
     if in_engine:
-        from mixedq.engines.engine_linears import replace_linears
+        from mixedq.engines.vllm.linears import replace_linears
 
         replace_linears(module, {name: styles.get(name) for name in kept}, prefix)
         return module
@@ -69,43 +67,14 @@ def parallelize(
             name, kept[name], style, layer.weight.dtype, device or layer.weight.device, group
         )
     if recipe is not None:
-        quantize(module, recipe, skip=skipped.keys())
+        quantize(module, recipe, skip=skipped)
     for name, split in splits.items():
-        split.load(pick_rows(_weights(module.get_submodule(name), kept[name]), split.rows))
+        split.load(pick_rows(weights_of(module.get_submodule(name), kept[name]), split.rows))
         become(module.get_submodule(name), split)
     seal(module)
     return module.to(device) if device else module
 
 
-@contextmanager
-def launched_ranks(device: str | None = None) -> Iterator[tuple[int, bool, str | None]]:
-    """Join the ranks that torchrun started, if any. Yield this rank, whether there are others, and its device."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or not dist.is_torchelastic_launched():
-        yield 0, False, device
-        return
-    kind = torch.device(device or best_device()).type
-    if kind != "cpu":
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(dist.get_default_backend_for_device(kind))
-    try:
-        seed = torch.randint(2**62, ()).to(kind)
-        dist.broadcast(seed, 0)
-        torch.manual_seed(int(seed))  # all ranks must sample the same tokens
-        yield dist.get_rank(), True, kind
-    finally:
-        dist.destroy_process_group()
-
-
 def _in_vllm() -> bool:
     state = sys.modules.get("vllm.distributed.parallel_state")
     return getattr(state, "_TP", None) is not None  # vLLM-Omni sets up this group and not all of vLLM's others
-
-
-def _weights(layer: Any, layout: LinearLayout) -> list[Weight]:
-    if not isinstance(layer, QuantizedLinear):
-        return [float_weight(layer.weight.T if layout.transposed else layer.weight, layer.bias)]
-    weights = list(layer.unpack().values())
-    if layer.bias is None:
-        return weights
-    biases = layer.bias.split([weight.shape[0] for weight in weights])
-    return [replace(weight, bias=bias) for weight, bias in zip(weights, biases, strict=True)]
