@@ -49,11 +49,12 @@ class Number:
         """The codes nearest to float32 values."""
         if self == E4M3:
             return values.clamp(self.lowest, self.highest).to(self.dtype)
-        rounded = self.round(values)
         if self.is_integer:
-            return rounded.to(self.dtype)
-        index = torch.bucketize(rounded.abs().contiguous(), values.new_tensor(E2M1_VALUES))
-        return (index + 8 * (rounded < 0)).to(self.dtype)
+            return self.round(values).to(self.dtype)
+        size = values.abs()  # E2M1's codes step by 0.5 up to 2, then by 1, and from 4 by 2
+        index = torch.minimum((size * 2).round_(), size.round().add_(2))
+        index = torch.minimum(index, size.mul_(0.5).round_().add_(4)).clamp_max_(7)
+        return index.sub_(index.copysign(values).clamp_(-1, 0), alpha=8).to(self.dtype)
 
     def decode(self, codes: Tensor) -> Tensor:
         """The float32 values of codes."""
@@ -61,7 +62,7 @@ class Number:
             return codes.float()
         index = (codes & 7).float()
         magnitude = torch.maximum(torch.maximum(index / 2, index - 2), 2 * index - 8)
-        return torch.where(codes > 7, -magnitude, magnitude)
+        return magnitude.copysign_((codes << 4).view(torch.int8).float())
 
 
 def _to_whole(values: Tensor, ties_away: bool) -> Tensor:

@@ -5,15 +5,21 @@ from torch import Tensor
 
 
 def unpack_bits(packed: Tensor, bits: int, dim: int = -1, signed: bool = False) -> Tensor:
-    """Give each 4- or 8-bit field along `dim` a byte: uint8, or int8 if two's complement."""
-    fields = packed.movedim(dim, -1).contiguous().flatten().view(torch.uint8)
-    if bits == 4:
-        fields = torch.stack([fields & 15, fields >> 4], -1)
-    fields = fields.view(*packed.movedim(dim, -1).shape[:-1], -1).movedim(-1, dim)
+    """Give each 4- or 8-bit field along the first or the last dimension a byte: uint8, or int8 if two's complement."""
+    if dim == 0:  # transposing bytes there and back would take ten times as long
+        shifts = range(0, 8 * packed.itemsize, bits)
+        fields = torch.stack([(packed >> shift).to(torch.uint8) for shift in shifts], 1).flatten(0, 1)
+        fields &= 2**bits - 1
+    else:
+        fields = packed.contiguous().flatten().view(torch.uint8)
+        if bits == 4:
+            words = fields.to(torch.int16)
+            fields = words.bitwise_or_(words << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+        fields = fields.view(*packed.shape[:-1], -1)
     if not signed:
         return fields
     fields = fields.view(torch.int8)
-    return (fields ^ 8) - 8 if bits == 4 else fields
+    return fields.bitwise_xor_(8).sub_(8) if bits == 4 else fields
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

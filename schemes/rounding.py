@@ -12,9 +12,6 @@ from mixedq.schemes.weight import Weight
 # Rows are rounded a few at a time, so that the float32 temporaries stay in the processor's cache.
 _CPU_CHUNK = 2**18
 _DEVICE_CHUNK = 2**24
-# The codes that a group's largest value may be scaled to. Beyond -8, that value is clipped.
-_PEAK_CODES = (-7.5, -8.0, -8.5, -9.0)
-_PEAK_CODES_PER_CHANNEL = (-8.0, -9.0, -10.0, -11.0, -12.5, -14.0, -16.0, -19.0)
 
 
 def quantize_weight(matrix: Tensor, scheme: LinearScheme, bias: Tensor | None = None) -> Weight:
@@ -53,9 +50,14 @@ def fit_rotation(scheme: LinearScheme, inputs: int) -> LinearScheme:
     return scheme.with_transform(hadamard=block if block > 1 else 0)
 
 
+def peak_codes(spec: WeightSpec) -> tuple[float, ...]:
+    """The 4-bit codes that a group's largest value may be scaled to. Beyond -8, that value is clipped."""
+    return (-7.5, -8.0, -8.5, -9.0) if spec.group else (-8.0, -9.0, -10.0, -11.0, -12.5, -14.0, -16.0, -19.0)
+
+
 def _scales(groups: Tensor, spec: WeightSpec) -> Tensor:
     if spec.number == INT4 and not spec.two_level and spec.scale.itemsize > 1:
-        return _search(groups, spec.number, _PEAK_CODES if spec.group else _PEAK_CODES_PER_CHANNEL)
+        return _search(groups, spec.number, peak_codes(spec))
     scales = groups.abs().amax(-1) / spec.number.highest
     if spec.scale == torch.float8_e8m0fnu:
         return power_above(scales.clamp_min(SMALLEST_SCALE))

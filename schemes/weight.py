@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from mixedq.schemes.activations import round_activations
+from mixedq.schemes.activations import in_groups, round_activations
 from mixedq.schemes.packing import pack_nibbles, unpack_bits
 from mixedq.schemes.scheme import LinearScheme
 from mixedq.schemes.transforms import hadamard, kronecker
@@ -103,10 +103,10 @@ class Weight:
         if (spec := self.scheme.weight) is None:
             return self.codes.float()
         assert self.scales is not None
-        values = spec.number.decode(self.codes)
+        values = in_groups(spec.number.decode(self.codes), spec.group)
         if self.zeros is not None:
-            values = values - self._per_input(self.zeros, spec.group)
-        values = values * self._per_input(self.scales, spec.group)
+            values -= self.zeros.float()[..., None]
+        values = values.mul_(self.scales.float()[..., None]).flatten(1)[:, : self.shape[1]]
         if spec.reround and not float_activations:
             values = spec.reround.round(values)
         return values if self.row_scales is None else values * self.row_scales[:, None]
@@ -138,10 +138,6 @@ class Weight:
         if self.smooth is not None:
             matrix = matrix * self.smooth
         return kronecker(matrix.T, None, self.output_rotation).T, self.bias
-
-    def _per_input(self, values: Tensor, group: int) -> Tensor:
-        values = values.float()
-        return values.repeat_interleave(group, 1)[:, : self.shape[1]] if group else values
 
     def _with(self, tensors: dict[str, Any]) -> Self:
         return replace(self, **tensors)

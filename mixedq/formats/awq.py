@@ -50,4 +50,4 @@ class Awq(Format):
 
 def _unpack(packed: Tensor) -> Tensor:
     """[X, N / 8] words to [N, X]. A word holds its four even outputs, and then its four odd ones."""
-    return unpack_offset(packed, 4).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).reshape(-1, len(packed))
+    return unpack_offset(packed.T.contiguous(), 4, dim=0).unflatten(0, (-1, 2, 4)).transpose(1, 2).flatten(0, 2)

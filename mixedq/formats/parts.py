@@ -59,7 +59,8 @@ def _as_stored(scheme: LinearScheme, rows: int, shape: tuple[int, ...], n: int, 
 
 def unpack_offset(packed: Tensor, bits: int, dim: int = -1) -> Tensor:
     """Unsigned fields, less half their range: the signed codes that they stand for."""
-    return (unpack_bits(packed, bits, dim) - 2 ** (bits - 1)).view(torch.int8)
+    fields = unpack_bits(packed, bits, dim)
+    return (fields.sub_(8) if bits == 4 else fields - 128).view(torch.int8)  # 8-bit fields may be the stored bytes
 
 
 def in_group_order(stored: Stored, part: str, weight: Weight, expected: bool) -> Weight:
