@@ -20,7 +20,7 @@ from mixedq.backends.packed import Choice, Packed, PackedExperts, PackedLinear
 from mixedq.backends.proof import prove_linear, prove_moe
 from mixedq.backends.reference import ExpertLoop, Float, Reference, Staged
 from mixedq.errors import MixedQError
-from mixedq.schemes import Expert, Gating, LinearScheme, MoEScheme, Weight
+from mixedq.schemes import Expert, Gating, LinearScheme, MoEScheme, Weight, quantize_weight
 from mixedq.schemes.weight import PER_OUTPUT
 
 logger = logging.getLogger("mixedq")
@@ -62,6 +62,10 @@ class Backend(ABC):
     def tune(self, seconds: float, progress: Callable[[int, int], None]) -> Path:
         """Time other launch settings on this device, and return the file in which the best are kept."""
         raise MixedQError(f"The {self.name} backend has no launch settings to tune. Run the command without --tune.")
+
+    def quantize(self, matrix: Tensor, scheme: LinearScheme, bias: Tensor | None = None) -> Weight:
+        """`quantize_weight` of a matrix on this device, which a backend may know a faster way to."""
+        return quantize_weight(matrix, scheme, bias)
 
     def create_weights(self, scheme: LinearScheme, outputs: int, inputs: int, dtype: torch.dtype) -> PackedLinear:
         """An empty layer with its kernel chosen."""

@@ -1,10 +1,14 @@
 """The CPU backend: vector kernels, generated from one description and compiled by Numba."""
 
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 
 from mixedq.backends.base import Backend
 from mixedq.backends.cpu.isa import ISAS, Isa, host_features, host_isas
 from mixedq.backends.cpu.kernels import VectorExperts, VectorLinear
+from mixedq.schemes import LinearScheme, Weight, fit_rotation
 
 
 class CpuBackend(Backend):
@@ -19,6 +23,13 @@ class CpuBackend(Backend):
 
     def moe_kernels(self) -> list[VectorExperts]:
         return [VectorExperts(isa) for isa in self._isas()]
+
+    def quantize(self, matrix: Tensor, scheme: LinearScheme, bias: Tensor | None = None) -> Weight:
+        from mixedq.backends.cpu.rounding import round_weight, takes
+
+        if not takes(matrix, fitted := fit_rotation(scheme, matrix.shape[1])):
+            return super().quantize(matrix, scheme, bias)
+        return replace(round_weight(matrix, fitted), bias=None if bias is None else bias.float())
 
     def fingerprint(self) -> str:
         import numba

@@ -11,6 +11,7 @@ from mixedq.schemes import E2M1, E4M3, ActivationSpec, Number
 
 NOTE_BYTES = 16  # each span of a prepared row has a note: a start for its sums, its scale, and its own sum
 _EXPANSION_COST = 5  # of turning a weight into a float, in float32 multiply-adds
+_FLUSH_COST = 12  # of scaling a span's integer sums, in inputs
 
 
 class Dot(Enum):
@@ -85,5 +86,5 @@ def choose(layout: Layout, dtype: torch.dtype, float_activations: bool) -> tuple
         return design(dot), design(dot), inf
     # 16 bits below the largest of a few values hold all that a 16-bit input has to give.
     digits = 2 if dtype.itemsize == 2 and layout.span <= 128 else 3
-    extra = digits / dot.speed - 1 / many.dot.speed
+    extra = digits / dot.speed * (1 + _FLUSH_COST / layout.span) - 1 / many.dot.speed
     return design(dot, digits), many, _EXPANSION_COST / extra if extra > 0 else inf

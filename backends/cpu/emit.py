@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import add
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -187,6 +188,16 @@ class Code:
         node = ir.values.MDValue(module, [], str(len(module.metadata)))
         node.operands = (node, hint)
         latch.terminator.set_metadata("llvm.loop", node)
+
+    def fold(
+        self, size: Operand, lanes: int, term: Callable[[Value], Value], combine: Callable[..., Value] = add,
+        element: Any = F32,
+    ) -> Value:  # fmt: skip
+        """Combine zero and the vectors `term(k)`, for every `lanes`-th k below `size`, into one number."""
+        total = Variable(self.constant(0, element, lanes))
+        with self.loop(0, size, lanes) as k:
+            total.value = combine(total.value, term(k))
+        return total.value.reduce(combine)
 
     def when(self, condition: Value) -> Any:
         return self.builder.if_then(condition.ir)

@@ -10,7 +10,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from mixedq.backends.cpu.layout import LINE
-from mixedq.backends.cpu.native import call_c, malloc, take_ticket, view_as
+from mixedq.backends.cpu.native import call_c, free, malloc, take_ticket, view_as
 
 _WORTH_THREADS = 2**17  # bytes of work; waking the threads costs about as much
 _MOST_ARGUMENTS = 12
@@ -44,6 +44,15 @@ def worker(memory: int) -> int:
                 break
             call_c(job.function, (frame,))
     return 1
+
+
+def once(pool: int, threads: int, function: int, items: int, cost: int, work_bytes: int, arguments: int) -> int:
+    """A job of one phase, with up to five arguments at an address."""
+    (job, _), given = start(pool, threads, work_bytes, 0), integers(arguments)
+    if job:
+        each(job, function, items, cost, (given[0], given[1], given[2], given[3], given[4]))
+        free(job)
+    return 1 if job else 0
 
 
 @jitable

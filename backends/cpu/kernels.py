@@ -7,7 +7,7 @@ import torch
 
 from mixedq.backends.cpu.design import choose
 from mixedq.backends.cpu.isa import Isa
-from mixedq.backends.cpu.layout import Layout, Panels, span_of
+from mixedq.backends.cpu.layout import Layout, Panels, head_fields, span_of
 from mixedq.backends.kernel import LinearKernel, LinearProblem, LinearRunner, MoEKernel, MoEProblem, MoERunner, Tensors
 from mixedq.schemes import E2M1, E4M3, INT4, INT8, Expert, LinearScheme, Weight
 
@@ -87,9 +87,7 @@ class VectorExperts(MoEKernel):
 
 def _fuses(problem: MoEProblem) -> bool:
     """Whether every expert's gate and up treat their input alike, whatever their values."""
-    up = problem.scheme.up
-    own_inputs = up.transform.smooth or (up.activation and (up.activation.calibrated or up.activation.zero_point))
-    return problem.scheme.gate == up and not own_inputs
+    return problem.scheme.gate == problem.scheme.up and not head_fields(problem.scheme.up)
 
 
 def _many_tokens(layout: Layout, dtype: torch.dtype) -> int:
@@ -101,8 +99,8 @@ def _many_tokens(layout: Layout, dtype: torch.dtype) -> int:
 def _declines(scheme: LinearScheme) -> str | None:
     if (spec := scheme.weight) is None:
         return "takes no float weights"
-    if scheme.transform.spans_input or scheme.transform.output_rotation:
-        return "fuses only smoothing and Hadamard blocks"
+    if scheme.transform.kronecker or scheme.transform.output_rotation:
+        return "fuses only smoothing, Hadamard blocks and permutations"
     if any(part.number not in _NUMBERS for part in (spec, scheme.activation) if part):
         return f"has no code for {scheme.detail}"
     if any(dtype not in _FIELD_TYPES for dtype in (spec.scale, spec.zero) if dtype):

@@ -1,6 +1,6 @@
 """How a weight lies in memory: one buffer, which a kernel reads from start to end.
 
-The buffer is a head (input scale, input zero, smoothing factors) and then a panel for every few outputs.
+The buffer is a head (input scale, input zero, smoothing factors, permutation) and then a panel for every few outputs.
 A panel is a record for every `span` inputs (codes, scales, zero points) and then a tail of float32 rows.
 """
 
@@ -19,15 +19,26 @@ from mixedq.backends.kernel import round_up
 from mixedq.schemes import E2M1, E4M3, INT4, INT8, LinearScheme, Rule, Weight, WeightSpec
 
 LINE = 64  # bytes in a cache line
-SMOOTH_OFFSET = LINE
 _LONGEST_SPAN = 1024
 _HUGE_PAGE = 2**21
+_CHUNK_BYTES = 2**19  # packed at a time, so that temporaries stay in the cache
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # torch copies and indexes every type as these
 
 
 def span_of(scheme: LinearScheme) -> int:
     """The most inputs that share a weight scale and an activation scale, or 0 if all do."""
     return gcd(*(spec.group for spec in (scheme.weight, scheme.activation) if spec))
+
+
+def head_fields(scheme: LinearScheme) -> list[str]:
+    """The layer's own tensors that shape its input. Layers without any prepare an input alike."""
+    present = {
+        "input_scale": scheme.activation and scheme.activation.calibrated,
+        "input_zero": scheme.activation and scheme.activation.zero_point,
+        "smooth": scheme.transform.smooth,
+        "permutation": scheme.transform.permutation,
+    }
+    return [name for name in present if present[name]]
 
 
 @dataclass(frozen=True)
@@ -111,7 +122,9 @@ class Layout:
 
     @property
     def head_bytes(self) -> int:
-        return SMOOTH_OFFSET + 4 * round_up(self.inputs, LINE) * self.panels.scheme.transform.smooth
+        """A line for the two scalars, and then the vectors. All are float32."""
+        transform = self.panels.scheme.transform
+        return LINE + 4 * round_up(self.inputs, LINE) * (transform.smooth + transform.permutation)
 
     def pack(self, weight: Weight) -> Tensor:
         panels, width = self.panels, self.panels.isa.panel
@@ -119,24 +132,28 @@ class Layout:
         _ask_for_huge_pages(buffer)
         head, codes, fields, tail = self._views(buffer)
         head.zero_()
+        if (order := weight.permutation) is not None and not 0 <= order.min() <= order.max() < self.inputs:
+            raise ValueError("the permutation names inputs that the layer does not have")
         for place, values in self._head_fields().items():
             head[values] = weight.tensors[place]
         stored = self._padded(weight.codes.view(torch.uint8), self.spans * self.span)
         per_span = {name: self._per_span(weight.tensors[name]) for name in fields}
         for name, field in fields.items():
             field.copy_(per_span[name].view(self.count, width, self.spans).mT)
-        rows = {"factor": weight.row_scales if "scales" in fields else weight.scales, "bias": weight.bias}
+        per_row = {"factor": weight.row_scales if "scales" in fields else weight.scales, "bias": weight.bias}
         if "sum" in tail:
-            rows["sum"] = self._row_sums(stored, per_span)
+            per_row["sum"] = self._row_sums(stored, per_span)
         for name, field in tail.items():
-            row = rows[name]
+            row = per_row[name]
             field.copy_(torch.ones(()) if row is None else self._padded(row.float().view(-1, 1), 1).view(field.shape))
-        if panels.spec.number.is_integer:
-            stored = stored + panels.offset
-        stored = stored.contiguous().view(self.count, width, -1)
-        if panels.spec.number.bits == 4:
-            stored = (stored[:, width // 2 :] << 4).bitwise_or_(stored[:, : width // 2])
-        codes.copy_(stored.view(codes.dtype).unflatten(2, (self.spans, -1)).permute(0, 2, 3, 1))
+        step = -(-_CHUNK_BYTES // self.panel_bytes)
+        for target, rows in zip(codes.split(step), stored.split(step * width), strict=True):
+            rows = (
+                (rows + panels.offset if panels.spec.number.is_integer else rows).contiguous().unflatten(0, (-1, width))
+            )
+            if panels.spec.number.bits == 4:
+                rows = rows[:, : width // 2].add(rows[:, width // 2 :], alpha=16)
+            target.copy_(rows.view(codes.dtype).unflatten(2, (self.spans, -1)).permute(0, 2, 3, 1))
         return buffer
 
     def unpack(self, buffer: Tensor) -> Weight:
@@ -147,6 +164,8 @@ class Layout:
             stored = torch.cat([stored & 15, stored >> 4], 1)
         stored = stored.flatten(0, 1)[: self.outputs, : self.inputs] - panels.offset * spec.number.is_integer
         tensors = {name: head[place].clone() for name, place in self._head_fields().items()}
+        if "permutation" in tensors:
+            tensors["permutation"] = tensors["permutation"].long()
         first_spans = torch.arange(spec.groups(self.inputs), device="cpu") * (spec.group // self.span)
         for name, field in fields.items():
             tensors[name] = field.mT.flatten(0, 1)[: self.outputs, first_spans].view(panels.record_fields[name])
@@ -158,14 +177,10 @@ class Layout:
         return Weight(panels.scheme, stored.view(spec.number.dtype), bias=rows.get("bias"), **tensors)
 
     def _head_fields(self) -> dict[str, int | slice]:
-        scheme, start = self.panels.scheme, SMOOTH_OFFSET // 4
-        present = {
-            "input_scale": scheme.activation and scheme.activation.calibrated,
-            "input_zero": scheme.activation and scheme.activation.zero_point,
-            "smooth": scheme.transform.smooth,
-        }
-        places: list[int | slice] = [0, 1, slice(start, start + self.inputs)]
-        return {name: place for name, place in zip(present, places, strict=True) if present[name]}
+        scheme, first = self.panels.scheme, LINE // 4
+        second = first + round_up(self.inputs, LINE) * scheme.transform.smooth
+        vectors = {"smooth": slice(first, first + self.inputs), "permutation": slice(second, second + self.inputs)}
+        return {name: vectors.get(name, int(name == "input_zero")) for name in head_fields(scheme)}
 
     def _views(self, buffer: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """The head; codes [panels, spans, steps, outputs]; fields [panels, spans, outputs]; tail [panels, outputs]."""
@@ -193,7 +208,7 @@ class Layout:
     def _per_span(self, values: Tensor) -> Tensor:
         starts = torch.arange(self.spans, device="cpu") * self.span
         groups = (starts // (self.panels.spec.group or self.inputs)).clamp_max(values.shape[1] - 1)
-        return self._padded(values.view(_BITS[values.itemsize])[:, groups], self.spans).contiguous()
+        return self._padded(values.view(_BITS[values.itemsize]).index_select(1, groups), self.spans).contiguous()
 
     def _row_sums(self, codes: Tensor, per_span: dict[str, Tensor]) -> Tensor:
         """What an activation zero point multiplies: each row's sum, with its padding and before the tail's factor."""

@@ -41,7 +41,7 @@ def compiled(function: Callable[..., Any], arguments: int, *identity: object) ->
 
 @cache
 def generated(generator: Callable[..., None], description: object) -> int:
-    """The address of the function that `generator(code, description, *arguments)` writes, for `call`."""
+    """The address of the function that `generator(code, description, *arguments)` writes. It takes their address."""
     key = digest(generator.__name__, description)
     _GENERATORS[key] = generator, description
 
@@ -68,17 +68,6 @@ def _generate(typing: Any, key: Any, arguments: Any) -> Any:
         generator(code, description, *((block + 8 * index).load(I64) for index in range(count)))
 
     return types.void(key, types.int64), emit
-
-
-@intrinsic
-def call(typing: Any, function: Any, arguments: Any) -> Any:
-    """Call a generated function with a tuple of integers."""
-
-    def emit(context: Any, builder: Any, kind: Any, values: Any) -> None:
-        block = builder.ptrtoint(cgutils.alloca_once_value(builder, values[1]), I64)
-        builder.call(builder.inttoptr(values[0], ir.FunctionType(I64, [I64]).as_pointer()), [block])
-
-    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 
 
 @intrinsic

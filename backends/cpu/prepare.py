@@ -1,6 +1,5 @@
-"""Generates the step that turns one token into what the dot takes: smoothed, rotated and quantized."""
+"""Generates the step that turns one token into what the dot takes: transformed and quantized."""
 
-from collections.abc import Callable
 from math import gcd
 from operator import add
 
@@ -8,8 +7,8 @@ import torch
 
 from mixedq.backends.cpu import floats
 from mixedq.backends.cpu.design import NOTE_BYTES, Design, Dot
-from mixedq.backends.cpu.emit import F32, I8, I16, I32, Code, Value, Variable
-from mixedq.backends.cpu.layout import SMOOTH_OFFSET, span_of
+from mixedq.backends.cpu.emit import F32, I8, I16, I32, I64, Code, Value, Variable
+from mixedq.backends.cpu.layout import LINE, span_of
 from mixedq.backends.cpu.plan import Fields, table_row
 from mixedq.schemes import E4M3, ActivationSpec, Rule
 from mixedq.schemes.activations import SMALLEST_E4M3, SMALLEST_SCALE
@@ -49,8 +48,8 @@ class _Token:
             with code.loop(0, inputs, BLOCK) as k:
                 values = floats.read(self.isa, x + k * kind.itemsize, kind, BLOCK, inputs - k)
                 if transform.smooth:
-                    values = values * (self.head + SMOOTH_OFFSET + k * 4).load(F32, BLOCK)
-                (self.work + k * 4).store(_rotate(values, transform.hadamard))
+                    values = values * (self.head + LINE + k * 4).load(F32, BLOCK)
+                (self.work + k * 4).store(rotate(values, transform.hadamard))
 
         floats.for_dtype(dtype, load_as)
         with code.loop((inputs + (BLOCK - 1)) & -BLOCK, self.padded, BLOCK) as k:
@@ -60,6 +59,15 @@ class _Token:
                 low, high = self.at(k), self.at(k + distance)
                 (self.work + k * 4).store(low + high)
                 (self.work + (k + distance) * 4).store(low - high)
+        if transform.permutation:
+            vector_bytes = ((inputs + (LINE - 1)) & -LINE) * 4
+            order, before = (
+                self.head + LINE + vector_bytes * int(transform.smooth),
+                self.work + (self.padded + BLOCK) * 4,
+            )
+            before.copy_from(self.work, inputs * 4)
+            with code.loop(0, inputs) as k:
+                (self.work + k * 4).store((before + (order + k * 4).load(F32).to(I64) * 4).load(F32))
 
     def quantize(self, spec: ActivationSpec) -> None:
         """Replace the values by their codes, or by what those stand for."""
@@ -86,7 +94,8 @@ class _Token:
         if spec.rule is Rule.STATIC:
             return calibrated, zero
         if spec.rule is Rule.RANGE:
-            low, high = (self.fold(start, size, F32, side, lambda v: v) for side in (Value.at_most, Value.at_least))
+            sides = Value.at_most, Value.at_least
+            low, high = (self.code.fold(size, self.lanes, lambda k: self.at(start + k), side) for side in sides)
             scale = ((high - low) / (number.highest - number.lowest)).at_least(SMALLEST_SCALE)
             return scale, floats.round_to(number, number.lowest - low / scale)
         if spec.rule is Rule.TWO_LEVEL:
@@ -139,23 +148,13 @@ class _Token:
         return (self.work + k * 4).load(F32, self.lanes)
 
     def amax(self, start: Value, size: Value | int) -> Value:
-        return self.fold(start, size, I32, Value.at_least, floats.magnitude_bits).bits(F32)
-
-    def fold(
-        self,
-        start: Value,
-        size: Value | int,
-        element: object,
-        combine: Callable[..., Value],
-        view: Callable[..., Value],
-    ) -> Value:
-        result = Variable(self.code.constant(0, element, self.lanes))
-        with self.code.loop(start, start + size, self.lanes) as k:
-            result.value = combine(result.value, view(self.at(k)))
-        return result.value.reduce(combine)
+        bits = self.code.fold(
+            size, self.lanes, lambda k: floats.magnitude_bits(self.at(start + k)), Value.at_least, I32
+        )
+        return bits.bits(F32)
 
 
-def _rotate(values: Value, block: int) -> Value:
+def rotate(values: Value, block: int) -> Value:
     """The butterflies of a Hadamard transform that fall within one vector, and its normalisation."""
     for distance in _powers(1, min(block, values.lanes)):
         signs = values.code.vector([-1.0 if lane & distance else 1.0 for lane in range(values.lanes)], F32)

@@ -58,7 +58,7 @@ def linear_runner(layout: Layout) -> LinearRunner:
 def moe_runner(problem: MoEProblem, layouts: dict[str, Layout]) -> MoERunner:
     """`layouts` has `up` and `down`, and `gate` unless there is none or `up` holds it too."""
     run, pool, plans = driver(drivers.experts).ctypes, thread_pool(), experts_plans(problem, layouts)
-    step = max(drivers.PASS // 2, 8 * problem.experts)  # bounds the memory, and leaves each expert many tokens
+    step = drivers.most_routed(problem.experts)
 
     def runner(x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, float_activations: bool) -> Tensor:
         if (dtype := _DTYPE_INDEX.get(x.dtype)) is None:
@@ -75,6 +75,16 @@ def moe_runner(problem: MoEProblem, layouts: dict[str, Layout]) -> MoERunner:
         return out
 
     return runner
+
+
+def in_parallel(
+    generator: Callable[..., None], description: object, items: int, cost: int, work_bytes: int, *arguments: int
+) -> None:
+    """Call a generated function on each item."""
+    function, block = generated(generator, description), (ctypes.c_int64 * 5)(*arguments)
+    sizes = items, cost, work_bytes
+    if not driver(jobs.once).ctypes(thread_pool(), torch.get_num_threads(), function, *sizes, ctypes.addressof(block)):
+        raise MemoryError("No memory is left for a kernel's threads.")
 
 
 def address_of(weight: Tensor) -> int:
@@ -134,7 +144,7 @@ def _plan(layout: Layout, design: Design) -> int:
         "chunk": chunk,
         "row_bytes": row_bytes,
         "token_bytes": row_bytes * design.rows_per_token,
-        "work_bytes": round_up(max(4 * (padded + 2 * BLOCK), 4 * BATCH * width + chunk * expanded_bytes), LINE),
+        "work_bytes": round_up(max(8 * (padded + 2 * BLOCK), 4 * BATCH * width + chunk * expanded_bytes), LINE),
         "prepare": generated(prepare, design),
         "multiply": generated(multiply, design),
     }

@@ -1,4 +1,4 @@
-"""Fast single-token steps for Transformers models on a CPU. Any other call runs the model's own code."""
+"""Whole decoder layers of Transformers models in one compiled call on a CPU. Any other call runs the model's code."""
 
 from collections.abc import Callable, Iterator
 from copy import copy
@@ -22,7 +22,8 @@ _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Grani
 _LAYERS = {f"{family}DecoderLayer" for family in _FAMILIES}
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TOLERANCE = 0.05  # of a layer's change to its input; the model's own code rounds to 16 bits a dozen times
-_Step = Callable[..., Tensor]
+_FEW_TOKENS = 4  # beyond these, torch's float product is as fast
+_OWN_OPTIONS = ("is_causal", "position_bias", "softcap")  # that change what Transformers' attention computes
 
 
 def speed_up_decoding(model: nn.Module) -> None:
@@ -40,11 +41,11 @@ def speed_up_decoding(model: nn.Module) -> None:
         vars(head).setdefault("forward", _HeadForward(head, proven))
 
 
-def _is_one_token(x: Any) -> bool:
+def _is_plain_input(x: Any) -> bool:
     watched = torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing()
     if watched or type(x) is not Tensor or torch.is_autocast_enabled("cpu"):
         return False
-    return x.is_cpu and x.dtype in _DTYPES and x.numel() == x.shape[-1] and x.is_contiguous()
+    return x.is_cpu and x.dtype in _DTYPES and x.numel() > 0
 
 
 class _Forward:
@@ -58,16 +59,17 @@ class _Forward:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return type(self), (self.module(), set())
 
-    def passes(self, kind: object, both: Callable[[], tuple[Tensor, Tensor]]) -> bool:
-        """The first-use check. `both` gives the compiled result and the model's own."""
+    def passes(self, kind: object, error: Callable[[], float | None]) -> bool:
+        """The first-use check. `error` compares the compiled result with the model's own, if it can."""
         if kind not in self.proven and kind not in self.failed:
             try:
-                got, want = both()
-                failure = None if (got - want).norm() <= _TOLERANCE * want.norm() else "it gave another result"
-            except Exception as error:  # compilers raise anything
-                failure = repr(error)
+                if (found := error()) is None:
+                    return False
+                failure = None if found <= _TOLERANCE else "it gave another result"
+            except Exception as raised:  # compilers raise anything
+                failure = repr(raised)
             if failure:
-                logger.info("mixedq: a %s decodes by its own code: %s.", type(self.module()).__name__, failure)
+                logger.info("mixedq: a %s runs its own code: %s.", type(self.module()).__name__, failure)
             (self.failed if failure else self.proven).add(kind)
         return kind in self.proven and kind not in self.failed
 
@@ -75,15 +77,15 @@ class _Forward:
 class _HeadForward(_Forward):
     def __call__(self, input: Tensor) -> Tensor:
         weight, bias, own = self.module().weight, self.module().bias, nn.functional.linear
-        if _is_one_token(input) and bias is None and type(weight) is nn.Parameter and weight.is_contiguous():
+        if _is_plain_input(input) and bias is None and type(weight) is nn.Parameter and weight.is_contiguous():
             from mixedq.backends.cpu.decoder import LANES, float_projection
 
-            fits = weight.is_cpu and (weight.dtype, weight.shape[1]) == (input.dtype, input.numel())
-            if fits and not input.numel() % LANES:
+            fits = weight.is_cpu and (weight.dtype, weight.shape[1]) == (input.dtype, input.shape[-1])
+            if fits and input.numel() <= _FEW_TOKENS * input.shape[-1] and not input.shape[-1] % LANES:
                 compiled = partial(float_projection, input, weight)
-                if self.passes(input.dtype, lambda: (compiled().float(), own(input, weight).float())):
+                if self.passes(input.dtype, lambda: float(_errors(compiled(), own(input, weight)).max())):
                     return compiled()
-        return own(input, weight, bias)
+        return own(input.contiguous(), weight, bias)  # on a batch's last tokens, torch would copy the weight for each
 
 
 class _LayerForward(_Forward):
@@ -91,29 +93,44 @@ class _LayerForward(_Forward):
 
     def __call__(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Tensor:
         x, layer = hidden_states, self.module()
-        if _is_one_token(x) and not arguments and options.get("attention_mask") is None:
+        if _is_plain_input(x) and not arguments:
             if (bound := self.bound) is None or bound.is_stale(layer):
                 self.bound = bound = _Bound(layer)
             if (held := bound.cache_layer(x, options)) is not None:
-                kind = x.dtype, bound.description.routing is None
-                if self.passes(kind, partial(_compare, layer, bound, x, options)):
-                    return bound.run(x, options["position_embeddings"], held)
+                kind = x.dtype, bound.description.routing is None, bound.description.tiles(x.shape[1])
+                is_proven = self.passes(kind, partial(_compare, layer, bound, x, options, held))
+                if is_proven and (out := bound.run(x, options, held)) is not None:
+                    return out
         elif self.bound and not x.is_cpu:
             self.bound = None  # the model has moved, and its CPU weights can go
         return type(layer).forward(layer, x, *arguments, **options)
 
 
-def _compare(layer: Any, bound: "_Bound", x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """What each code adds to the token, on float activations and on copies of the cache."""
-    name = _cache_name(options)
-    cache = copy(options[name])
-    cache.layers = [copy(held) for held in cache.layers]
+def _compare(layer: Any, bound: "_Bound", x: Tensor, options: dict[str, Any], held: Any) -> float | None:
+    """The error in what the step adds to the tokens, on float activations and on copies of the cache."""
+    if (cache := copy(options.get(_cache_name(options)))) is not None:
+        cache.layers = [copy(other) for other in cache.layers]
     before = set_float_step(True)
     try:
-        got = bound.run(x, options["position_embeddings"], copy(cache.layers[bound.index]))
-        return got.float() - x, type(layer).forward(layer, x, **options | {name: cache}).float() - x
+        if (got := bound.run(x, options, copy(held))) is None:
+            return None
+        want = type(layer).forward(layer, x, **options | {_cache_name(options): cache})
     finally:
         set_float_step(before)
+    errors = _errors(got.float() - x, want.float() - x)
+    return float(errors.median() if bound.description.routing else errors.max())  # a few tokens meet near ties
+
+
+def _errors(got: Tensor, want: Tensor) -> Tensor:
+    """Each token's relative error."""
+    return (got.float() - want).norm(dim=-1) / want.float().norm(dim=-1).clamp_min(1e-30)
+
+
+def _is_idle(hook: Any) -> bool:
+    """Transformers leaves its recorders of outputs on a model for good. Hidden states are taken outside a layer."""
+    if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+        return False
+    return all("hidden_states" in key for key in hook.__globals__["_active_collector"].get() or ())
 
 
 class _Bound:
@@ -136,38 +153,69 @@ class _Bound:
         self.held, self.state = list(self._watched()), self._state(layer)
         self.quantized = [module for module in inner if isinstance(module, QuantizedModule)]
         self.index, self.cache_types = getattr(layer.self_attn, "layer_idx", 0), (DynamicCache, DynamicLayer)
-        self.steps: dict[bool, _Step] = {}
+        self.steps: dict[bool, Callable[..., Tensor | None]] = {}
         self.description: Any = None if any("forward" in vars(module) for module in inner) else _describe(layer)
+        if self.description:
+            self.shared_heads = self.description.heads.shared
+            self.masks_itself = layer.self_attn.is_causal and layer.self_attn.config._attn_implementation == "sdpa"
 
     def is_stale(self, layer: Any) -> bool:
         return self._state(layer) != self.state or any(map(is_not, self._watched(), self.held))
 
     def cache_layer(self, x: Tensor, options: dict[str, Any]) -> Any:
         """This layer's part of the cache, if the call is one that the step can take."""
-        description, cache = self.description, options.get(_cache_name(options), ())
-        if description is None or any(self.hooks) or type(cache) is not self.cache_types[0] or cache.offloading:
+        if self.description is None or not all(
+            _is_idle(hook) for table in self.hooks if table for hook in table.values()
+        ):
             return None
-        held: Any = cache.layers[self.index] if self.index < len(cache.layers) else None
-        if type(held) is not self.cache_types[1] or held.keys is None or held.keys.dim() != 4:
+        if (cache := options.get(_cache_name(options))) is None:
+            held = self.cache_types[1]()
+        elif type(cache) is self.cache_types[0] and not cache.offloading and self.index < len(cache.layers):
+            held = cache.layers[self.index]
+        else:
             return None
-        norm, size = description.norms["first"], description.head_size
-        shape = (1, description.projections["k"][0].problem.outputs // size, held.keys.shape[2], size)
-        rotary = options.get("position_embeddings") or ()
-        fits = len(rotary) == 2 and all(t.numel() == size and t.dtype == x.dtype and t.is_contiguous() for t in rotary)
-        fits = fits and x.dtype == norm.dtype == held.keys.dtype and x.numel() == len(norm)
         same_mode = len({module.float_activations for module in self.quantized}) == 1
-        return held if fits and same_mode and held.keys.shape == held.values.shape == shape else None
+        return held if same_mode and type(held) is self.cache_types[1] and self._fits(x, options, held) else None
 
-    def run(self, x: Tensor, rotary: tuple[Tensor, Tensor], held: Any) -> Tensor:
+    def run(self, x: Tensor, options: dict[str, Any], held: Any) -> Tensor | None:
         if (mode := self.quantized[0].uses_float_activations()) not in self.steps:
             self.steps[mode] = self.description.bind(mode)
-        length = held.keys.shape[2]
+        (batch, tokens, _), length, mask = x.shape, held.get_seq_length(), options.get("attention_mask")
         reserve = vars(held).get("_mixedq_reserve")
-        if reserve is None or not reserve.continues(held):
-            reserve = held._mixedq_reserve = _Reserve(held)
-        out = self.steps[mode](x, *rotary, *reserve.buffers, length)
-        held.keys, held.values = reserve.views = [buffer.narrow(2, 0, length + 1) for buffer in reserve.buffers]
+        if reserve is None or not reserve.continues(held, length + tokens):
+            reserve = _Reserve(held, x.new_empty(batch, self.shared_heads, 0, self.description.head_size), tokens)
+        mask = None if mask is None else mask.expand(batch, -1, -1, -1).contiguous()
+        out = self.steps[mode](x.contiguous(), *options["position_embeddings"], mask, *reserve.buffers, length)
+        if out is not None:
+            held.keys, held.values = reserve.views = [
+                buffer.narrow(2, 0, length + tokens) for buffer in reserve.buffers
+            ]
+            held._mixedq_reserve = reserve
         return out
+
+    def _fits(self, x: Tensor, options: dict[str, Any], held: Any) -> bool:
+        norm, size = self.description.norms["first"], self.description.head_size
+        if x.dim() != 3 or (x.dtype, x.shape[2]) != (norm.dtype, norm.shape[0]):
+            return False
+        (batch, tokens, _), length = x.shape, held.get_seq_length()
+
+        def has(tensor: Any, dtype: torch.dtype, batches: tuple[int, ...], *shape: int) -> bool:
+            is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype == dtype
+            return is_plain and tensor.shape[1:] == shape and tensor.shape[0] in batches
+
+        if (mask := options.get("attention_mask")) is None:
+            is_causal = tokens == 1 or (self.masks_itself and not length)
+        else:
+            is_causal = self.masks_itself and has(mask, torch.bool, (1, batch), 1, tokens, length + tokens)
+        rotary, cached = options.get("position_embeddings") or (), (held.keys, held.values) if length else ()
+        return (
+            is_causal
+            and all(options.get(name) is None for name in _OWN_OPTIONS)
+            and len(rotary) == 2
+            and all(has(t, x.dtype, (1, batch), tokens, size) and t.is_contiguous() for t in rotary)
+            and rotary[0].shape == rotary[1].shape
+            and all(has(t, x.dtype, (batch,), self.shared_heads, length, size) for t in cached)
+        )
 
     def _watched(self) -> Iterator[object]:
         """Attributes are read anew, because quantizing a layer again replaces its whole dictionary."""
@@ -182,16 +230,19 @@ class _Bound:
 class _Reserve:
     """Room after a cache layer's keys and values, so that a token is appended without copying the rest."""
 
-    def __init__(self, held: Any) -> None:
-        _, heads, length, size = held.keys.shape
-        self.buffers = [held.keys.new_empty(1, heads, length + max(length // 4, 128), size) for _ in range(2)]
-        self.buffers[0][:, :, :length], self.buffers[1][:, :, :length] = held.keys, held.values
-        self.views: list[Tensor] = [held.keys, held.values]
+    def __init__(self, held: Any, empty: Tensor, tokens: int) -> None:
+        if not (length := held.get_seq_length()):
+            held.lazy_initialization(empty, empty)
+        batch, heads, _, size = empty.shape
+        room = length + tokens + max((length + tokens) // 4, 128)
+        self.buffers, self.views = [empty.new_empty(batch, heads, room, size) for _ in range(2)], list[Tensor]()
+        if length:
+            self.buffers[0][:, :, :length], self.buffers[1][:, :, :length] = held.keys, held.values
 
-    def continues(self, held: Any) -> bool:
+    def continues(self, held: Any, length: int) -> bool:
         """False once the cache was cropped or reordered, or a copy of it has moved on."""
         is_ours = held.keys is self.views[0] and held.values is self.views[1]
-        return is_ours and held.keys.shape[2] < self.buffers[0].shape[2]
+        return is_ours and length <= self.buffers[0].shape[2]
 
 
 def _cache_name(options: dict[str, Any]) -> str:

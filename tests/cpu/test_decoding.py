@@ -1,16 +1,19 @@
-"""Compiled single-token steps against Transformers' own code on the same weights."""
+"""Compiled decoder layers against Transformers' own code on the same weights."""
 
 import copy
 import gc
 import pickle
 import weakref
+from itertools import pairwise
 
 import pytest
 import torch
 import transformers
 
 import mixedq
+from mixedq.backends.samples import random_weight
 from mixedq.layers import QuantizedLinear
+from mixedq.recipe import parse_scheme
 from tests.exported import relative_error
 
 SIZES = {"vocab_size": 200, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
@@ -46,6 +49,7 @@ def decode(model, stop, start=5, cache=None):
 
 
 def whole(model, stop, start=5):
+    """With gradients on, the model's own code runs."""
     return model(IDS[:, :stop]).logits[:, start:].detach()
 
 
@@ -71,8 +75,78 @@ def test_steps_equal_one_pass_over_the_text(family, linear_calls):
 def test_sixteen_bit_models(dtype, limit, linear_calls):
     model = build(dtype=dtype)
     got, _ = decode(model, 20)
-    assert linear_calls.count(1) == 7  # the one step that was compared with the model's own code
+    with torch.no_grad():
+        prompt = model(IDS[:, :90]).logits
+    assert linear_calls == [5] * 7 + [90] * 7  # each kind of attention was compared once with the model's own code
     assert relative_error(got, whole(model.float(), 20)) < limit
+    assert relative_error(prompt, whole(model, 90, 0)) < limit
+
+
+def both_ways(model, linear_calls, run):
+    """The results of the compiled layers and of the model's own, and whether the first never left compiled code."""
+    with torch.no_grad():
+        run(model)
+        linear_calls.clear()
+        got, stayed = run(model), not linear_calls
+    return got, run(model).detach(), stayed
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3Moe"])
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 64), (3, 7), (2, 65), (1, 1200), (5, 150)])
+def test_prompts_and_batches(family, batch, tokens, linear_calls):
+    ids = torch.randint(200, (batch, tokens), generator=torch.Generator().manual_seed(0))
+    got, want, stayed = both_ways(build(family), linear_calls, lambda model: model(ids, use_cache=False).logits)
+    assert stayed and relative_error(got, want) < 2e-5
+
+
+@pytest.mark.parametrize(("hidden", "compiled"), [(slice(70), True), (slice(3), True), (slice(20, 30), False)])
+def test_a_padded_batch_in_pieces(hidden, compiled, linear_calls):
+    ids, mask = IDS // torch.tensor([[1], [2], [3]]), torch.ones(3, 150).long()
+    mask[1, hidden] = 0
+    positions = (mask.cumsum(1) - 1).clamp_min(0)
+
+    def run(model):
+        cache, logits = None, []
+        for start, stop in pairwise([0, 80, 81, 84, 149, 150]):
+            out = model(ids[:, start:stop], mask[:, :stop], positions[:, start:stop], cache)
+            cache, logits = out.cache, [*logits, out.logits]
+        return torch.cat(logits, 1)
+
+    got, want, stayed = both_ways(build(), linear_calls, run)
+    assert stayed == compiled and relative_error(got, want) < 2e-5
+
+
+@pytest.mark.parametrize("options", [{"is_causal": False}, {"attention_mask": torch.ones(1, 1, 40, 40).bool()}])
+def test_attention_that_looks_ahead_keeps_the_models_own_code(options, linear_calls):
+    model = build()
+    decode(model, 41, 40)
+    got, want, _ = both_ways(model, linear_calls, lambda model: model(IDS[:, :40], **options).logits)
+    assert relative_error(got, want) < 2e-5 < relative_error(got, whole(model, 40, 0))
+
+
+def test_beams_give_the_models_own_text(monkeypatch):
+    options = {"num_beams": 3, "max_new_tokens": 8, "do_sample": False}
+    got = build().generate(IDS[:, :20], **options)
+    monkeypatch.setenv("MIXEDQ_DISABLE_KERNELS", "decoder")
+    assert torch.equal(got, build().generate(IDS[:, :20], **options))
+
+
+def test_recorded_outputs_are_whole_and_cost_nothing_later(linear_calls):
+    model = build("Mixtral")
+    got, want, stayed = both_ways(
+        model, linear_calls, lambda model: torch.stack(model(IDS, output_hidden_states=True).hidden_states)
+    )
+    assert stayed and relative_error(got, want) < 2e-5
+    with torch.no_grad():
+        assert len(model(IDS, output_router_logits=True).router_logits) == 2
+
+
+def test_siblings_with_their_own_input_order_do_not_share_it(linear_calls):
+    model, scheme = build(), parse_scheme("W8A16").with_transform(permutation=True)
+    for seed, role in enumerate(("gate_proj", "up_proj")):
+        setattr(model.model.layers[1].mlp, role, QuantizedLinear.of(random_weight(scheme, 192, 128, seed=seed)))
+    got, want, stayed = both_ways(model, linear_calls, lambda model: model(IDS).logits)
+    assert stayed and relative_error(got, want) < 2e-5
 
 
 def test_copied_and_cropped_caches_do_not_disturb_each_other():

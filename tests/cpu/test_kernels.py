@@ -27,6 +27,7 @@ VARIANTS = {
     "asymmetric": ROWS["W4A8_DYNAMIC"].with_activation(rule=Rule.RANGE).with_weight(zero=torch.int8),
     "float zero points": ROWS["W8A16"].with_weight(group=12, zero=torch.float32, scale=torch.float16),
     "unequal groups": ROWS["W4A4_DYNAMIC"].with_weight(group=32).with_activation(group=48, rule=Rule.CLIPPED),
+    "input order": parse_scheme("W4A16:g32").with_transform(smooth=True, permutation=True),
     "MX, ties away": ROWS["MXFP4"].with_activation(rule=Rule.POWER_DOWN, divisor=3.5, ties_away=True),
 }
 SCHEMES = ROWS | VARIANTS
