@@ -80,8 +80,6 @@ class Loader(Matcher):
         self._owned.add(source.layer)
         return source
 
-    _expert_sources, _check = Matcher.expert_sources, Matcher.check
-
     def keep(self, modules: Container[QuantizedModule]) -> None:
         """Load only these. An engine may build a part of its model and then drop it, such as an unused tower."""
         for layer, takers in list(self._takers.items()):

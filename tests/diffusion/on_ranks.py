@@ -1,6 +1,7 @@
 """Tests that two ranks run side by side; test_parallel.py starts them."""
 
 import os
+from collections import OrderedDict
 from copy import deepcopy
 from dataclasses import replace
 from datetime import timedelta
@@ -17,7 +18,7 @@ from mixedq import ColumnParallel, MixedQError, RowParallel, StepSchedule
 from mixedq.backends.samples import random_weight
 from mixedq.layers import ParallelLinear, QuantizedLinear
 from mixedq.schemes import linear_scheme
-from tests.diffusion.tiny import FLUX_FP8, flux_inputs, held_bytes, language_model, load
+from tests.diffusion.tiny import FLUX_FP8, example, flux_inputs, held_bytes, language_model, load
 from tests.exported import DIFFUSION, EXPORTED, relative_error
 
 RANK = int(os.environ["RANK"])
@@ -239,3 +240,20 @@ def test_each_rank_reads_about_half(tmp_path, recipe):
 def test_no_rank_saves_its_part(tmp_path):
     with pytest.raises(MixedQError, match="split over ranks"):
         load(FLUX_FP8.path, parallel=True).save_pretrained(tmp_path)
+
+
+def test_the_example_in_the_docs(tmp_path):
+    def tree():
+        names = "vision", "up_proj", "down_proj", "head"
+        return nn.Sequential(OrderedDict((name, nn.Linear(128, 128)) for name in names))
+
+    module, x = tree(), torch.randn(3, 128)
+    whole = deepcopy(module)
+    save_file(module.state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        empty = tree()
+    code = example("python.md", "py").replace('"cuda"', '"cpu"')
+    exec(code, {"mixedq": mixedq, "module": module, "empty": empty, "path": tmp_path})
+    assert [type(layer) for layer in module] == [nn.Linear, *[ParallelLinear] * 3]
+    assert relative_error(module(x), whole(x)) < 1e-5
+    assert relative_error(empty(x), mixedq.quantize(whole, "W8A16")(x)) < 1e-5

@@ -1,18 +1,17 @@
 """The Python examples in the docs, on tiny models in place of the hub's."""
 
-import re
+import json
 
 import diffusers
 import pytest
 import transformers
 
 import mixedq
-from tests.diffusion.ranks import ROOT
-from tests.diffusion.tiny import language_model, quantized_names
+from tests.diffusion.tiny import example, flux_with_policy, language_model, load, quantized_names
 
 
 def run(page, **replacements):
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S))
+    code = example(page, "python")
     for old, new in replacements.items():
         code = code.replace(old, str(new))
     exec(code, names := {})
@@ -35,3 +34,8 @@ def test_python(tmp_path):
 def test_diffusion(pipeline_folder):
     names = run("diffusion.md", **{"black-forest-labs/FLUX.1-schnell": pipeline_folder, "=512": "=8"})
     assert names["image"].size == (8, 8) and names["schedule"] == mixedq.StepSchedule()
+
+
+def test_the_policy(tmp_path):
+    policy = json.loads(example("diffusion.md", "json"))["runtime"]["diffusion_step_policy"]
+    assert mixedq.StepSchedule.of(load(flux_with_policy(tmp_path, policy))) == mixedq.StepSchedule(3, 3)

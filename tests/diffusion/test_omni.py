@@ -1,7 +1,9 @@
 """vLLM-Omni's real wheel on the CPU. One process, or one for each rank, runs all the cases."""
 
 import json
+import re
 import shutil
+from ast import literal_eval
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 
 import mixedq
 from tests.diffusion.ranks import ROOT, run_ranks
-from tests.diffusion.tiny import FLUX_FP8, flux_inputs, flux_pipeline, flux_with_policy
+from tests.diffusion.tiny import FLUX_FP8, example, flux_inputs, flux_pipeline, flux_with_policy
 from tests.exported import DIFFUSION, relative_error
 
 PYTHON, OVERLAY = ROOT / ".venvs/vllm/bin/python", ROOT / ".venvs/omni"
@@ -42,6 +44,7 @@ def results(request, pipeline_folder, tmp_path_factory):
     cases |= {
         "policy": case("policy", "mixedq", flux_with_policy, steps=4),
         "recipe": case("recipe", {"method": "mixedq", "recipe": "W8A16"}),
+        "docs": case("docs", literal_eval(re.search("settings = (.*)", example("diffusion.md", "py"))[1]), steps=7),
         "saved": case("saved", {"default": {"method": "mixedq"}, "vae": None}, quantized.save_pretrained),
         "no recipe": case("plain", "mixedq"),
         "unknown key": case("unknown", {"method": "mixedq", "recipes": "FP8"}),
@@ -69,7 +72,7 @@ def test_flux_gives_the_exporters_samples_by_the_step(results, name):
 
 
 def test_the_pipelines_own_loop_drives_the_schedule(results):
-    for name, steps in (("modelopt/flux_fp8", "FnnFF"), ("policy", "FFnF")):
+    for name, steps in (("modelopt/flux_fp8", "FnnFF"), ("policy", "FFnF"), ("docs", "FFFnFFF")):
         guided = [step == "F" for step in steps for _ in range(2)]
         assert sound(results[name])["modes"] == [*guided, False]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -193,6 +194,13 @@ def test_a_stored_policy_is_followed_unless_overridden(pipeline_folder, tmp_path
     draw(pipeline, 5)
     draw(StepSchedule(0, 1).attach(pipeline), 3)
     assert modes == [True, True, False, False, True, False, False, True]
+
+
+def test_a_stored_policy_is_saved_again(tmp_path):
+    load(flux_with_policy(tmp_path / "first")).save_pretrained(tmp_path / "second")
+    described = json.loads((tmp_path / "second/config.json").read_text())["quantization_config"]
+    assert described["runtime"] == {"diffusion_step_policy": POLICY}
+    assert StepSchedule.of(load(tmp_path / "second")) == StepSchedule(2, 1)
 
 
 def test_a_policy_for_other_components(tmp_path):

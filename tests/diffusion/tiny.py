@@ -1,11 +1,13 @@
 """Tiny models with seeded random weights."""
 
 import json
+import re
 
 import torch
 
 import mixedq
 from mixedq.layers import QuantizedModule
+from tests.diffusion.ranks import ROOT
 from tests.exported import DIFFUSION, edited_copy
 
 FLUX_FP8 = DIFFUSION["modelopt/flux_fp8"]
@@ -106,3 +108,8 @@ def language_model(kind="llama", **fields):
 
 def held_bytes(model):
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def example(page, language):
+    """A page's code blocks in one language. Those marked `py` need ranks or an engine."""
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S))

@@ -2,7 +2,8 @@
 
 Imports take most of an engine's start-up, so they are done once, and each job runs in a fork.
 A job gives `options` for the engine, `env`, a `log` file, a `result` file, and `steps`: [method, argument...],
-or else `inside`: [function, argument...].
+or else `inside`: [function, argument...]. Among the options, `words` is a command line for the engine's own parser,
+and `secondary` a folder that Qwen3 is made to take more weights from.
 """
 
 import gc
@@ -12,6 +13,7 @@ import os
 import signal
 import sys
 import traceback
+from argparse import ArgumentParser
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +23,7 @@ TIMEOUT = 1500
 
 class Vllm:
     LOADER = "vllm.model_executor.model_loader", "BaseModelLoader"
+    QWEN3 = "vllm.model_executor.models.qwen3"
 
     @staticmethod
     def preload():
@@ -31,6 +34,14 @@ class Vllm:
             import_module(f"vllm.{module}")
         # vLLM looks into a model class in a new interpreter, to keep CUDA out of this one.
         import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda function: function()
+
+    @staticmethod
+    def parse(words):
+        from vllm.entrypoints.cli.serve import make_arg_parser
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        given = make_arg_parser(FlexibleArgumentParser()).parse_args(words)
+        return {"model": given.model_tag, "quantization": given.quantization, "override": given.hf_overrides}
 
     def __init__(self, stack, model, tp=1, pp=1, ep=False, override=None, lora=None, **options):
         import torch
@@ -83,6 +94,7 @@ class Vllm:
 
 class Sglang:
     LOADER = "sglang.srt.model_loader.loader", "DefaultModelLoader"
+    QWEN3 = "sglang.srt.models.qwen3"
 
     @staticmethod
     def preload():
@@ -92,6 +104,17 @@ class Sglang:
         import_module("sglang.srt.models.registry")
         multiprocessing.set_start_method("fork", force=True)
         multiprocessing.set_start_method = lambda *_, **__: None
+
+    @staticmethod
+    def parse(words):
+        from sglang.srt.plugins import load_plugins
+        from sglang.srt.server_args import ServerArgs
+
+        load_plugins()
+        ServerArgs.add_cli_args(parser := ArgumentParser())
+        given = parser.parse_args(words)
+        override = json.loads(given.json_model_override_args)
+        return {"model": given.model_path, "quantization": given.quantization, "override": override}
 
     def __init__(self, stack, model, tp=1, pp=1, ep=False, override=None, lora=None, **options):
         from sglang.srt.entrypoints.engine import Engine
@@ -161,7 +184,12 @@ def run(kind, job):
         look_inside(kind, job)
     try:
         with ExitStack() as stack:
-            engine = kind(stack, **job["options"])
+            options = job["options"]
+            options |= kind.parse(options.pop("words")) if "words" in options else {}
+            if folder := options.pop("secondary", None):
+                source = import_module(kind.LOADER[0]).DefaultModelLoader.Source(folder, None)
+                import_module(kind.QWEN3).Qwen3ForCausalLM.secondary_weights = [source]
+            engine = kind(stack, **options)
             results = [getattr(engine, method)(*arguments) for method, *arguments in job["steps"]]
             Path(job["result"]).write_text(json.dumps(results))
     except BaseException:

@@ -40,10 +40,10 @@ class Outcome:
 class Engine:
     """A driver process that stays up for all tests."""
 
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, **variables):
         self.name, self.folder, self.numbers = name, folder, count()
         command = [VENVS / name / "bin/python", Path(__file__).with_name("driver.py"), name]
-        env = environment(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", VLLM_CACHE_ROOT=str(folder / "cache"))
+        env = environment(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", VLLM_CACHE_ROOT=str(folder / "cache")) | variables
         with (folder / "driver.log").open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self.process = subprocess.Popen(command, text=True, env=env, cwd=folder, **pipes)

@@ -1,17 +1,20 @@
-"""Compilation, LoRA, dummy loading, reloading and the KV cache's scales."""
+"""Compilation, LoRA, dummy loading, reloading, other sources of weights and the KV cache's scales."""
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.engines.harness import distance
+from tests.engines.harness import Engine, distance
+from tests.engines.hub import REPO, TOKEN, gated_hub
 from tests.engines.models import tiny
 from tests.engines.test_models import EXACT, MOE, SCORES, in_table
 from tests.exported import EXPORTED, relative_error
 
+NORM = "model.norm.weight"
 full = pytest.mark.full
 
 
@@ -32,6 +35,26 @@ def test_a_stray_file_is_ignored_also_by_a_reload(engine, tmp_path):
     outcome = engine.run(tmp_path, scores, ("reload", tmp_path), scores)
     assert distance(outcome[0], exported.expected["logits"]) < exported.logits_limit
     assert outcome[2] == outcome[0]
+
+
+@full
+def test_a_model_takes_its_secondary_weights_from_their_own_folder(engine, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    model = tiny("qwen3", tmp_path / "model", head_dim=32).export()
+    model.edit(lambda tensors: save_file({NORM: tensors.pop(NORM)}, other / "model.safetensors"))
+    assert distance(engine.run(model.path, SCORES, secondary=other)[0], model.logits()) < EXACT
+
+
+@full
+def test_vllms_token_and_download_folder_reach_every_rank(tmp_path):
+    model, downloads = tiny("qwen3", tmp_path / "model", head_dim=32).export(), tmp_path / "downloads"
+    with gated_hub(model.path) as address:
+        hub = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+        with closing(Engine("vllm", tmp_path, **hub)) as engine:
+            outcome = engine.run(REPO, SCORES, ("reload", REPO), SCORES, tp=2, hf_token=TOKEN, download_dir=downloads)
+    assert distance(outcome[0], model.logits()) < EXACT and distance(outcome[2], model.logits()) < EXACT
+    assert [file.is_relative_to(downloads) for file in tmp_path.glob("**/snapshots/*/*.safetensors")] == [True]
+    assert TOKEN not in outcome.log
 
 
 @full

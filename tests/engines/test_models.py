@@ -52,6 +52,18 @@ def test_a_recipe_in_the_override_converts_a_quantized_checkpoint(engine, tmp_pa
     assert "converted from W8A16" in outcome.log
 
 
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=full)])
+def test_float_layers_keep_their_own_biases_and_gain_modelslims(engine, tmp_path, tp):
+    model = tiny("qwen3", tmp_path, head_dim=32, attention_bias=True).export(r"1\.mlp\.\w+_proj")
+    added = {}
+    for name, layer in model.model.model.layers[0].mlp.named_modules(prefix="model.layers.0.mlp"):
+        if name.endswith("_proj"):
+            layer.bias = added[f"{name}.bias"] = torch.nn.Parameter(torch.randn(layer.out_features))
+    outcome = engine.run(model.edit(lambda tensors: tensors.update(added)).path, SCORES, tp=tp)
+    assert distance(outcome[0], model.logits()) < EXACT
+    assert in_table(outcome, "gate_up_proj", "FLOAT") and not in_table(outcome, "qkv_proj", "FLOAT")
+
+
 @pytest.mark.parametrize("parallel", [{}, {"tp": 2}, {"tp": 2, "ep": True}, {"pp": 2}], ids=str)
 @full
 def test_moe_gives_the_same_on_any_number_of_ranks(engine, tmp_path, parallel):
