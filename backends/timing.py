@@ -4,8 +4,10 @@ weights = [matrix.clone() for _ in range(copies_for(matrix.nbytes))]
 seconds_per_call([partial(linear, x, weight) for weight in weights], x.device)
 """
 
+import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from itertools import cycle
 from time import perf_counter
@@ -15,6 +17,7 @@ import torch
 
 _FOOTPRINT = 2**29  # more than twice any device's last cache
 _MOST_COPIES = 256
+_MOST_THREADS = 8
 _GRAPHS = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
 _SHORTEST_SAMPLE = 5e-3  # a wait for the device is under 1% of this
 
@@ -22,6 +25,19 @@ _SHORTEST_SAMPLE = 5e-3  # a wait for the device is under 1% of this
 def copies_for(nbytes: int) -> int:
     """How many copies of a weight to take in turn, so that none is still cached when its turn comes."""
     return min(-(-_FOOTPRINT // nbytes), _MOST_COPIES)
+
+
+def compile_ahead(calls: Iterable[Callable[[], Any]], device: torch.device, seconds: float) -> None:
+    """Make calls on several cores, for the kernels that they compile. Only Triton allows that.
+
+    None may capture a graph. Errors are dropped: they come again when the call is made for its result.
+    """
+    if device.type == "cuda":
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+        try:
+            wait([pool.submit(call) for call in calls], seconds)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def has_graphs(device: torch.device) -> bool:

@@ -19,7 +19,7 @@ from mixedq.backends.kernel import Tensors
 from mixedq.backends.packed import Packed
 from mixedq.backends.proof import TOLERANCE
 from mixedq.backends.samples import random_inputs, random_routing
-from mixedq.backends.timing import seconds_per_call
+from mixedq.backends.timing import compile_ahead, seconds_per_call
 from mixedq.errors import MixedQError
 from mixedq.schemes import LinearScheme, MoEScheme, linear_scheme
 
@@ -36,6 +36,8 @@ _SCHEMES = (
     linear_scheme("W4A16").with_weight(group=16, scale=torch.float32, zero=torch.float32),
     linear_scheme("W4A16_NVFP4"),
     linear_scheme("FP8_BLOCK"),
+    linear_scheme("W4A8_DYNAMIC").with_weight(group=128),
+    linear_scheme("W4A4_DYNAMIC"),
     linear_scheme("W4A8_DYNAMIC").with_weight(group=0, scale=torch.float32),
     linear_scheme("W4A8_AWQ"),
     linear_scheme("W8A16"),
@@ -90,8 +92,10 @@ def _quickest(layers: list[Packed], family: str, current: Tile, tokens: int, end
         )
         return all((got - want).norm() <= TOLERANCE * want.norm() for got, want in pairs)
 
+    neighbours, device = list(_neighbours(family, current)), layers[0].device
+    compile_ahead((partial(runs[0], tile, *turns[0]) for tile in neighbours), device, end - monotonic())
     best, least = current, time(current)
-    for tile in _neighbours(family, current):
+    for tile in neighbours:
         with suppress(Exception):  # it does not compile, or does not fit
             if monotonic() < end and (taken := time(tile)) < _GAIN * least and agrees(tile):
                 best, least = tile, taken

@@ -1,8 +1,6 @@
 """Every kernel that takes a scheme, against the reference. Nothing is taken from the cache of passed checks."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +19,6 @@ from mixedq.schemes import LinearScheme, MoEScheme, Weight, fit_rotation, linear
 # Aligned, so that vendors' operators take part, and deep enough to be split along K.
 OUTPUTS, INPUTS = 256, 2048
 EXPERTS, HIDDEN, WIDTH = 4, 256, 256
-_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,7 @@ def every_scheme() -> list[LinearScheme]:
         linear_scheme("W8A8_STATIC").with_activation(zero_point=True).with_transform(smooth=True),
         linear_scheme("W8A8_DYNAMIC").with_transform(hadamard=64),
         linear_scheme("W4A8_DYNAMIC").with_weight(group=0, scale=torch.float32),
+        linear_scheme("W4A8_DYNAMIC").with_weight(group=128),
         linear_scheme("W4A16").with_weight(group=128, zero=torch.int8),
     ]
 
@@ -65,15 +63,6 @@ def checks(backend: Backend, schemes: Iterable[LinearScheme], dtype: torch.dtype
             yield Check(scheme, "experts", kernel.name, in_graph, run)
 
 
-def compile_ahead(planned: Iterable[Check], seconds: float) -> None:
-    """Compile on all cores, which only Triton allows. Graphs cannot be captured meanwhile, so verdicts come later."""
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-    try:
-        wait([pool.submit(check.test, False) for check in planned], seconds)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 def _check_linear(kernel: LinearKernel, problem: LinearProblem, device: torch.device, in_graph: bool) -> None:
     weight = as_exported(random_weight(problem.scheme, problem.outputs, problem.inputs))
     tensors, run = kernel.pack(problem, weight.to(device)), kernel.bind(problem)
@@ -85,7 +74,8 @@ def _check_linear(kernel: LinearKernel, problem: LinearProblem, device: torch.de
 
 
 def _check_experts(kernel: MoEKernel, problem: MoEProblem, device: torch.device, in_graph: bool) -> None:
-    experts = [random_expert(problem.scheme, problem.hidden, problem.width, seed=seed) for seed in range(EXPERTS)]
+    drawn = (random_expert(problem.scheme, problem.hidden, problem.width, seed=seed) for seed in range(EXPERTS))
+    experts = [expert.map(as_exported) for expert in drawn]
     moved = [expert.map(lambda weight: weight.to(device)) for expert in experts]
     prove_moe(kernel, problem, moved[0])
     tensors, run = stack_experts(kernel, problem, moved), kernel.bind(problem)

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 _SHAPES = "8192x8192 768x2048x128x8 6144x4096 4096x4096 28672x4096 4096x14336 10240x8192 57344x8192 8192x28672"
 _CPU_SHAPES = "4096x4096 768x2048x32x4"
 _TOKENS, _CPU_TOKENS = (1, 16, 64, 256, 4096), (1, 16, 256)
-_HEADLINE = "FP8_STATIC FP8 FP8_BLOCK W8A8:plain W4A16:g128:plain W4A8:channel:plain W4A8_AWQ:plain W4A16_NVFP4"
+_HEADLINE = (
+    "FP8_STATIC FP8 FP8_BLOCK W8A8:plain W4A16:g128:plain W4A8:channel:plain W4A8:g128:plain W4A8_AWQ:plain W4A16_NVFP4"
+)
 _CPU_HEADLINE = "W8A8 W4A8 W4A4 W8A16 W4A16"
 _MOST_VALUES = 2**32
 
@@ -53,7 +55,10 @@ def command(
     counts = sorted(set(tokens or (_CPU_TOKENS if on_cpu else _TOKENS)))
     shapes = list(dict.fromkeys(map(_parse_shape, shape or (_CPU_SHAPES if on_cpu else _SHAPES).split())))
     planned = _plan(backend, float_type, shapes, scheme or (_CPU_HEADLINE if on_cpu else _HEADLINE).split(), not scheme)
-    outcomes = attempts("Timing", [partial(entry.measure, counts) for entry in planned], seconds)
+    # Other shapes need hardly any other kernels. With no token counts, a layer is only built and checked.
+    firsts = {(entry.name, entry.kernel, bool(entry.shape.experts)): entry for entry in reversed(planned)}
+    rehearsals = (partial(entry.measure, ()) for entry in planned if entry in firsts.values())
+    outcomes = attempts("Timing", backend, [partial(entry.measure, counts) for entry in planned], rehearsals, seconds)
     rows: list[dict] = []
     floats: dict[Shape, list[float] | None] = {}
     for entry, outcome in sorted(zip(planned, outcomes, strict=True), key=lambda pair: shapes.index(pair[0].shape)):
@@ -76,11 +81,11 @@ def _plan(
 ) -> list["Entry"]:
     """What matters most comes first: on the first shape only, the other schemes and kernels follow."""
     from mixedq.backends.diagnostics.contest import entries, rivals
-    from mixedq.schemes import registry
+    from mixedq.schemes import FLOAT, registry
 
     schemes = {name: scheme for name, scheme in parse_schemes(names).items() if not scheme.is_float}
-    covered = {"FLOAT", *(scheme.name for scheme in schemes.values())}
-    others = {name: scheme for name, scheme in registry().items() if all_schemes and name not in covered}
+    covered = {FLOAT, *(scheme.with_transform(hadamard=0) for scheme in schemes.values())}
+    others = {name: scheme for name, scheme in registry().items() if all_schemes and scheme not in covered}
     planned = []
     for shape in shapes:
         planned += [*rivals(backend, shape, dtype), *entries(backend, shape, schemes, dtype)]

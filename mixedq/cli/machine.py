@@ -1,6 +1,6 @@
 """What `selftest` and `bench` share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mixedq.backends import Backend
     from mixedq.schemes import LinearScheme
 
+Job = Callable[[], Any]
 Schemes = Annotated[list[str] | None, Option(help="Only this scheme, such as W8A8 or W4A16:g128. May be repeated.")]
 Seconds = Annotated[float, Option(min=0, help="Start nothing new after this long.")]
 
@@ -52,12 +53,18 @@ def parse_schemes(names: Sequence[str]) -> dict[str, "LinearScheme"]:
     return {name: parse_scheme(name, calibrated=True) for name in names}
 
 
-def attempts(title: str, jobs: Sequence[Callable[[], Any]], seconds: float) -> list[Outcome]:
-    """Run jobs until the time is up. One that fails does not stop the others."""
+def attempts(
+    title: str, backend: "Backend", jobs: Sequence[Job], rehearsals: Iterable[Job], seconds: float
+) -> list[Outcome]:
+    """Run jobs until the time is up. One that fails does not stop the others. The rehearsals compile their kernels."""
     import torch
 
+    from mixedq.backends.timing import compile_ahead
+
+    assert backend.device is not None
     end, outcomes = monotonic() + seconds, []
     with progress_bar(title) as progress, torch.no_grad():
+        compile_ahead(rehearsals, backend.device, 0.75 * seconds)
         for index, job in enumerate(jobs):
             progress(index, len(jobs))
             try:

@@ -2,12 +2,12 @@
 
 import json
 from collections import Counter
-from time import monotonic
+from functools import partial
 
 from typer import Exit
 
 from mixedq.cli.machine import Schemes, Seconds, attempts, machine, parse_schemes
-from mixedq.cli.options import Device, Dtype, Json, progress_bar
+from mixedq.cli.options import Device, Dtype, Json
 from mixedq.errors import MixedQError
 
 
@@ -15,22 +15,19 @@ def command(
     scheme: Schemes = None, device: Device = None, dtype: Dtype = None, seconds: Seconds = 270, as_json: Json = False
 ) -> None:
     """Check every scheme and kernel of this machine against the reference, in a device graph too."""
-    from mixedq.backends.diagnostics.checks import checks, compile_ahead, every_scheme
+    from mixedq.backends.diagnostics.checks import checks, every_scheme
 
     backend, float_type, about = machine(device, dtype)
     schemes = list(parse_schemes(scheme).values()) if scheme else every_scheme()
     if any(each.is_float for each in schemes):
         raise MixedQError("FLOAT has no kernel to check. Name a quantized scheme.")
     planned = list(checks(backend, schemes, float_type))
-    if backend.device and backend.device.type == "cuda":
-        with progress_bar("Compiling"):
-            start = monotonic()
-            compile_ahead(planned, 0.8 * seconds)
-            seconds -= monotonic() - start
+    rehearsals = (partial(check.test, False) for check in planned)
+    outcomes = attempts("Checking", backend, [check.run for check in planned], rehearsals, seconds)
     rows: list[dict] = [
         {"scheme": check.scheme.name, "detail": check.scheme.detail, "layer": check.layer, "kernel": check.kernel}
         | {"graph": check.in_graph, "status": outcome.status, "problem": outcome.problem}
-        for check, outcome in zip(planned, attempts("Checking", [c.run for c in planned], seconds), strict=True)
+        for check, outcome in zip(planned, outcomes, strict=True)
     ]
     counts = Counter(row["status"] for row in rows)
     print(json.dumps(about | {"checks": rows}, indent=1) if as_json else _text(about, rows, counts))

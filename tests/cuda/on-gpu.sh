@@ -6,6 +6,8 @@ cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
 
 "$python" -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU.")' || exit 2
-"$python" -m pytest -q tests/cuda/test_{linear,experts,checkpoints,gpu}.py -k "not inspect"
+# The tests compile hundreds of kernels, which one core takes far too long for.
+OMP_NUM_THREADS=1 "$python" -m pytest -q --tb=short --numprocesses auto --maxprocesses 16 --dist worksteal \
+    tests/cuda/test_{linear,experts,checkpoints,gpu}.py -k "not inspect"
 tests=$?
 "$python" -m mixedq bench --device cuda "$@" && exit $tests

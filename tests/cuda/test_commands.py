@@ -1,6 +1,7 @@
 """`mixedq selftest` and `mixedq bench`, on the CPU's kernels and on the CUDA ones."""
 
 import json
+import threading
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from typer.testing import CliRunner
 from mixedq import MixedQError
 from mixedq.backends import backend_for, timing
 from mixedq.backends.cuda.linear import TritonLinear
-from mixedq.backends.diagnostics import checks, peers
+from mixedq.backends.diagnostics import checks, contest, peers
 from mixedq.cli import app
 from mixedq.schemes import registry
 from tests.cuda.vendors import on_fake_cuda
@@ -54,15 +55,35 @@ def test_selftest_names_a_wrong_kernel_and_goes_on(emulate, monkeypatch):
     assert "triton on W8A16 (linear): it is off by 0.1 on 1 tokens" in result.stdout
 
 
-def test_compiling_ahead_captures_no_graph_and_gives_no_verdict():
-    seen = []
+@pytest.mark.parametrize(
+    "line",
+    ["selftest --scheme W8A8", "bench --scheme W8A8 --shape 64x128 --shape 128x128 --shape 64x64x4x2 --tokens 1"],
+)
+def test_rehearsals_run_each_kernel_once_without_a_graph_or_a_clock(monkeypatch, line):
+    rehearsals = []
+    monkeypatch.setattr(timing, "compile_ahead", lambda calls, *_: rehearsals.extend(calls))
+    monkeypatch.setattr(checks, "has_graphs", lambda device: True)
+    monkeypatch.setattr(contest, "peers", lambda device: [])
+    result = json.loads(run(f"{line} --seconds 0 --json").stdout)
+    monkeypatch.setattr(checks, "capture", None)
+    monkeypatch.setattr(contest, "seconds_per_call", None)
+    for rehearse in rehearsals:
+        rehearse()
+    assert len(rehearsals) == sum(
+        "128 outputs" not in row.get("shape", "") for row in result.get("checks") or result["timings"]
+    )
 
-    def test(in_graph):
-        seen.append(in_graph)
+
+def test_compiling_ahead_is_parallel_and_gives_no_verdict(monkeypatch):
+    monkeypatch.setattr(timing.os, "cpu_count", lambda: 3)
+    barrier, seen = threading.Barrier(3, timeout=30), []
+
+    def call():
+        seen.append(barrier.wait())
         raise checks.Disagreement
 
-    checks.compile_ahead([checks.Check(registry()["W8A16"], "linear", "triton", True, test)] * 3, 60)
-    assert seen == [False] * 3
+    timing.compile_ahead([call] * 3, torch.device("cuda"), 60)
+    assert sorted(seen) == [0, 1, 2]
 
 
 def test_the_graph_check_notices_a_value_read_on_the_host(monkeypatch):
