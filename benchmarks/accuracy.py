@@ -30,7 +30,7 @@ PEERS = ("llm-compressor", "llm-compressor-W4A4")
 
 
 def run_peer(model, out, windows, case):
-    """GPTQ with llm-compressor's defaults, at mixedq's bits: symmetric INT4 in groups of 64. It unstacks experts itself."""
+    """GPTQ with llm-compressor's defaults, at mixedq's bits: symmetric INT4 in groups of 64."""
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mixedq.errors import MixedQError
 from mixedq.quantizer.gptq import FEWEST_TOKENS, Moments, fit
-from mixedq.quantizer.grid import as_multiplied, blank_weight, needs_range, round_weight, with_range
+from mixedq.quantizer.grid import as_multiplied, blank_weight, needs_range, round_float, with_range
 from mixedq.quantizer.smoothing import smooth
 from mixedq.quantizer.source import Experts, Hollow, Projection, projections
 from mixedq.quantizer.streams import Runner, arguments_of, copied, first, returning, watching
@@ -193,11 +193,8 @@ def alike(layers: Iterable[Projection]) -> Iterator[list[Projection]]:
 
 def round_layers(layers: list[Projection]) -> None:
     """Settle layers that `alike` put together, without data."""
-    blank = _blank(layers[0], ())
-    _settle(
-        layers,
-        round_weight(blank.transform(torch.cat([layer.matrix for layer in layers])), blank, layers[0].shared_rows),
-    )
+    matrix = torch.cat([layer.matrix for layer in layers])
+    _settle(layers, round_float(matrix, _blank(layers[0], ()), layers[0].shared_rows))
 
 
 def _blank(layer: Projection, inputs: Iterable[Tensor]) -> Weight:

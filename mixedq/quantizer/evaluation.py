@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from mixedq.engines.modules import Layout, find_layers
+from mixedq.engines.modules import find_layers
 from mixedq.engines.streaming import Progress
 from mixedq.errors import MixedQError
 from mixedq.layers import QuantizedModule
-from mixedq.layouts import LinearLayout
+from mixedq.layouts import Layout, LinearLayout
 from mixedq.schemes import Weight
 
 ATTRIBUTED_WINDOWS = 2

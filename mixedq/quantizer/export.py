@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from mixedq.engines.descriptions import without_descriptions
 from mixedq.errors import MixedQError
 from mixedq.quantizer.writers.base import Inexpressible, Writer, named
 from mixedq.schemes import Weight
@@ -52,7 +53,8 @@ class Export:
             self.floats.append(name.rpartition(".experts.")[0] + ".experts")
         self._add({name: tensor})
 
-    def finish(self, config: dict[str, Any]) -> None:
+    def finish(self, config: dict[str, Any], **extra: Any) -> None:
+        """`extra` joins the `quantization_config`."""
         self._flush()
         count, places = len(self._shards), dict[str, str]()
         is_numbered = count > 1 or self.writer.always_numbered
@@ -61,8 +63,8 @@ class Export:
             (self.folder / str(number)).rename(self.folder / file)
             places |= dict.fromkeys(names, file)
         files = self.writer.describe(list(places), list(dict.fromkeys(self.floats))) if self.writer.layers else {}
-        described = {"quantization_config": files["config.json"]} if "config.json" in files else {}
-        files["config.json"] = _without_quantization(config) | described
+        described = {"quantization_config": files["config.json"] | extra} if "config.json" in files else {}
+        files["config.json"] = without_descriptions(config) | described
         if is_numbered and self.writer.has_index:
             files[f"{self.stem}.safetensors.index.json"] = {
                 "metadata": {"total_size": self.nbytes},
@@ -92,8 +94,3 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
     """The config of a model whose head no longer equals its embedding."""
     inner = {"text_config": untied(config["text_config"])} if config.get("text_config") else {}
     return config | inner | {"tie_word_embeddings": False}
-
-
-def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key not in ("quantization_config", "compression_config")}
-    return {key: _without_quantization(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mixedq.schemes import LinearScheme, Rule, Transform, Weight, quantize_weight, round_activations
+from mixedq.backends import backend_for
+from mixedq.schemes import LinearScheme, Rule, Transform, Weight, round_activations
 from mixedq.schemes.activations import SMALLEST_SCALE, in_groups
 from mixedq.schemes.numbers import E4M3
 
@@ -58,10 +59,21 @@ def round_weight(matrix: Tensor, blank: Weight, shared_rows: int = 1) -> Weight:
     spec = blank.scheme.weight
     assert spec is not None
     if shared_rows == 1:
-        plain = quantize_weight(matrix, replace(blank.scheme, transform=Transform()))
-        return replace(blank, codes=plain.codes, scales=plain.scales, row_scales=plain.row_scales)
+        return _as_loaded(matrix, blank, Transform())
     groups, rows = in_groups(matrix, spec.group), shared_rows or len(matrix)
     peaks = in_groups(groups.abs().amax(-1).T, rows).amax(-1).T.repeat_interleave(rows, 0)[: len(matrix)]
     scales = (peaks / spec.number.highest).clamp_min(max(SMALLEST_SCALE, torch.finfo(spec.scale).tiny)).to(spec.scale)
     codes = spec.number.encode(groups / scales.float()[..., None]).flatten(1)[:, : matrix.shape[1]]
     return replace(blank, codes=codes, scales=scales)
+
+
+def round_float(matrix: Tensor, blank: Weight, shared_rows: int) -> Weight:
+    """The same for a float layer's own matrix. The backend rotates it, so that the codes are those of `mixedq.load`."""
+    if shared_rows == 1 and not blank.scheme.transform.kronecker:
+        return _as_loaded(matrix, blank, blank.scheme.transform)
+    return round_weight(blank.transform(matrix), blank, shared_rows)
+
+
+def _as_loaded(matrix: Tensor, blank: Weight, transform: Transform) -> Weight:
+    rounded = backend_for(matrix.device).quantize(matrix, replace(blank.scheme, transform=transform))
+    return replace(blank, codes=rounded.codes, scales=rounded.scales, row_scales=rounded.row_scales)

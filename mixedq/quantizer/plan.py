@@ -45,7 +45,7 @@ class Planner:
 
     def follow(self, recipe: Recipe, layers: list[Projection]) -> dict[Projection, Form]:
         """Each layer's form. Those that the recipe leaves as they are stored have none."""
-        texts = [rule.rpartition("=")[2] for rule in re.split(r",(?![^{]*})", recipe.text)]
+        texts = [rule.rpartition("=")[2] for rule in recipe.rules]
         # Where two rules mean one scheme, the one that spells more of it out decides what may be adapted.
         spelling = {parse_scheme(text, calibrated=True): text for text in sorted(texts, key=len)}
         forms = {}

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 
+from mixedq.engines.diffusion.policy import stored_policy
 from mixedq.engines.modules import find_layers
 from mixedq.errors import MixedQError
 from mixedq.layers import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
@@ -27,25 +28,26 @@ def save_model(model: Any, directory: str | os.PathLike[str], overwrite: bool = 
         raise MixedQError(f"{out} already holds a model. Name a new folder, or pass overwrite=True.")
     with staging(out, out if out.exists() else out.parent) as folder:
         export = Export(folder, CompressedTensorsWriter(model.dtype), stem)
-        _export_model(model, export, is_transformers)
+        floats = _export_layers(model, export)
         config = json.loads(model.config.to_json_string() if is_transformers else model.to_json_string())
         if is_transformers:
+            floats = _for_transformers(model, floats, export)
             config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
             head = model.get_output_embeddings()
             config = untied(config) if isinstance(head, QuantizedLinear) else config
             if model.can_generate():
                 model.generation_config.to_json_file(folder / "generation_config.json")
-        export.finish(config)
+        else:
+            export.writer.obstacles[STOCK_LINEARS] = None
+        for name, tensor in floats.items():
+            export.add_float(name, tensor)
+        export.finish(config, **stored_policy(model))
         merge(folder, out, stale)
 
 
-def _export_model(model: Any, export: Export, is_transformers: bool) -> None:
+def _export_layers(model: Any, export: Export) -> dict[str, Tensor]:
+    """Export what is quantized, and return the other tensors."""
     replaced: set[str] = set()
-    biases = {name for name in model.state_dict() if name.endswith(".bias") and ".experts." not in name}
-    if is_transformers and (added := biases - _skeleton(model).state_dict().keys()):
-        raise MixedQError(
-            f"The model cannot be saved: {min(added)} comes from shifted smoothing, which the format lacks."
-        )
     for name, layer in model.named_modules():
         if isinstance(layer, QuantizedEmbedding):
             raise MixedQError(f"The embedding {name} is quantized, which no format holds. Leave it out of the recipe.")
@@ -61,23 +63,26 @@ def _export_model(model: Any, export: Export, is_transformers: bool) -> None:
         else:
             continue
         replaced.update(layer.state_dict(prefix=f"{name}."))
-    if not is_transformers or any(layout.transposed for _, _, layout in find_layers(_skeleton(model))):
-        export.writer.obstacles[STOCK_LINEARS] = None
     floats = {name: tensor for name, tensor in model.state_dict().items() if name not in replaced}
     for name, origin in getattr(model, "all_tied_weights_keys", {}).items():
         if name in floats and origin in floats and floats[name].data_ptr() == floats[origin].data_ptr():
             del floats[name]
             export.floats.append(name.removesuffix(".weight"))
-    if is_transformers:  # engines know tensors by their names in checkpoints
-        from transformers.core_model_loading import revert_weight_conversion
-
-        floats = revert_weight_conversion(model, floats)
-    for name, tensor in floats.items():
-        export.add_float(name, tensor)
+    return floats
 
 
-def _skeleton(model: Any) -> Any:
-    from mixedq.engines.transformers import undescribed
+def _for_transformers(model: Any, floats: dict[str, Tensor], export: Export) -> dict[str, Tensor]:
+    """Check the model against its float self, and give the floats the names that they have in checkpoints."""
+    from transformers.core_model_loading import revert_weight_conversion
 
-    with torch.device("meta"):
-        return type(model)._from_config(undescribed(model.config))
+    from mixedq.engines.transformers import skeleton_of
+
+    skeleton = skeleton_of(type(model), model.config)
+    biases = {name for name in model.state_dict() if name.endswith(".bias") and ".experts." not in name}
+    if added := biases - skeleton.state_dict().keys():
+        raise MixedQError(
+            f"The model cannot be saved: {min(added)} comes from shifted smoothing, which the format lacks."
+        )
+    if any(layout.transposed for _, _, layout in find_layers(skeleton)):
+        export.writer.obstacles[STOCK_LINEARS] = None
+    return revert_weight_conversion(model, floats)

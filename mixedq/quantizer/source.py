@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from mixedq.config import HEAD, MixedQConfig, stacked_name
-from mixedq.engines.modules import Layout
 from mixedq.engines.transformers import assemble
-from mixedq.layouts import ExpertsLayout, LinearLayout
+from mixedq.layouts import ExpertsLayout, Layout, LinearLayout
 from mixedq.loader import Loader, Source
 from mixedq.quantizer.grid import as_multiplied
 from mixedq.schemes import FLOAT, Gating, LinearScheme, Weight, mix
@@ -100,7 +99,7 @@ class _Claimer(Loader):
         experts = Experts()
         for index in range(layout.experts):
             projections = {}
-            for role, source in self._expert_sources(name, index, layout).items():
+            for role, source in self.expert_sources(name, index, layout).items():
                 part = self._projection(f"{name}.{index}.{role}_proj", source, layout.shapes[role], layout)
                 if source and source.expert is not None:
                     part.name = stacked_name(source.layer, index, role)
@@ -111,10 +110,7 @@ class _Claimer(Loader):
         return experts
 
     def _projection(self, name: str, source: Source | None, shape: tuple[int, int], layout: Layout) -> Projection:
-        self._check(name, source, shape, layout.bias)
-        assert source is not None
-        self._owned.add(source.layer)
-        return Projection(self.config, source, shape, layout)
+        return Projection(self.config, self.reserve(name, source, shape, layout.bias), shape, layout)
 
 
 def _read(config: MixedQConfig, source: Source, tensors: Stored) -> Weight:
@@ -122,8 +118,7 @@ def _read(config: MixedQConfig, source: Source, tensors: Stored) -> Weight:
     if source.layer not in tensors:
         found = dict(checkpoint.read(parts.values()))
         tensors[source.layer] = {part: found[name] for part, name in parts.items()}
-    weight = checkpoint.decode(source.layer, tensors[source.layer], source.expert, source.transposed)
-    return weight.rows(source.rows) if source.rows else weight
+    return source.decode(checkpoint, tensors[source.layer])
 
 
 class Hollow:

@@ -60,6 +60,11 @@ class Writer(ABC):
         """Sentences on the loaders other than mixedq."""
 
 
+def words_for(read_as: dict[str, str], unwritten: set[str]) -> dict[str, str]:
+    """For each scheme, the first of a format's words that its reader takes for it."""
+    return {scheme: word for word, scheme in reversed(read_as.items()) if scheme not in unwritten}
+
+
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise Inexpressible(problem)

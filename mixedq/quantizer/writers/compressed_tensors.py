@@ -8,17 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mixedq.formats.compressed_tensors import GUARD, MX_DIVISORS, SCHEMES
 from mixedq.quantizer.writers.base import Files, Form, Writer, named, require, shares_scales
 from mixedq.schemes import E2M1, E4M3, ActivationSpec, LinearScheme, Rule, Transform, Weight, WeightSpec, pack_nibbles
 from mixedq.schemes.transforms import sylvester
 
 _BLOCK = 128
-_MX_DIVISORS = {E2M1: 3.5, E4M3: 224.0}
-_SCHEMES = (
-    "W8A16", "W8A8_STATIC", "W8A8_DYNAMIC", "W4A16", "W4A8_DYNAMIC", "W4A4_DYNAMIC", "W8A16_FP8", "FP8_STATIC",
-    "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "W4A16_NVFP4", "NVFP4", "W4A8_NVFP4_FP8", "W4A16_MXFP4", "MXFP4", "W4A8_MXFP",
-    "W4A8_MXFP4_FP8",
-)  # fmt: skip
+_SCHEMES = {"FP8_BLOCK", *(name for by_inputs in SCHEMES.values() for name in by_inputs.values())}
 
 
 class CompressedTensorsWriter(Writer):
@@ -96,7 +92,7 @@ class CompressedTensorsWriter(Writer):
             members[kind].append(layer)
         # Other loaders must refuse a file that they would get wrong. Transformers checks the format's name, and
         # the engines only the fields of `weights`.
-        suffix, guard = ("+mixedq", {"needs_mixedq": True}) if self.obstacles else ("", {})
+        suffix, guard = (GUARD, {"needs_mixedq": True}) if self.obstacles else ("", {})
         groups = {}
         # The first group covers all that no other names. Transformers takes it for the experts'.
         ranks = {kind: (any(".experts." in layer for layer in layers), len(layers)) for kind, layers in members.items()}
@@ -139,7 +135,7 @@ def _is_block(scheme: LinearScheme) -> bool:
 def _as_read(spec: ActivationSpec) -> ActivationSpec:
     """The format has its own rules for dynamic scales."""
     if spec.rule in (Rule.POWER_UP, Rule.POWER_DOWN):
-        return replace(spec, rule=Rule.POWER_DOWN, divisor=_MX_DIVISORS[spec.number], ties_away=False)
+        return replace(spec, rule=Rule.POWER_DOWN, divisor=MX_DIVISORS[spec.number], ties_away=False)
     return spec if spec.calibrated else replace(spec, divisor=(spec.number.highest - spec.number.lowest) / 2)
 
 

@@ -5,23 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixedq.quantizer.writers.base import Files, Form, Writer, named, require, require_plain, shares_scales
+from mixedq.formats.modelopt import BLOCK, FILE, MIXED, SCHEMES
+from mixedq.quantizer.writers.base import Files, Form, Writer, named, require, require_plain, shares_scales, words_for
 from mixedq.schemes import INT4, LinearScheme, Rule, Weight, pack_nibbles
 
-_ALGORITHMS = {
-    "FP8_STATIC": "FP8",
-    "FP8_DYNAMIC": "FP8_PER_CHANNEL_PER_TOKEN",
-    "W8A16_FP8": "FP8_PB_WO",
-    "W8A8_STATIC": "W8A8_SQ_PER_CHANNEL",
-    "W4A16": "W4A16_AWQ",
-    **{name: name for name in ("W8A16", "W4A8_AWQ", "NVFP4", "W4A16_NVFP4", "MXFP8", "MXFP4", "W4A16_MXFP4")},
-}
-_BLOCK = 128
-_SHARED_ROWS = {"FP8": 0, "FP8_PB_WO": _BLOCK}
-_PRODUCER = {
-    "name": "modelopt",
-    "version": "0.49.0",
-}  # readers know the format by it; this release's layout is followed
+_ALGORITHMS = words_for(SCHEMES, unwritten={"W4A8_NVFP4_FP8", "W4A8_MXFP4_FP8"})
+_SHARED_ROWS = {"FP8": 0, "FP8_PB_WO": BLOCK}
+# Readers know the format by this name. That release's layout is followed.
+_PRODUCER = {"name": "modelopt", "version": "0.49.0"}
 
 
 class ModelOptWriter(Writer):
@@ -47,7 +38,7 @@ class ModelOptWriter(Writer):
             require(spec.group and shape[0] % 2 == 0, "has INT4 only in groups, and for an even number of outputs")
         elif algorithm == "FP8_PB_WO":
             require(
-                spec.group == _BLOCK and shape[0] % _BLOCK == 0, f"has this only in whole blocks of {_BLOCK} x {_BLOCK}"
+                spec.group == BLOCK and shape[0] % BLOCK == 0, f"has this only in whole blocks of {BLOCK} x {BLOCK}"
             )
         else:
             require(not spec.group, f"has {algorithm} only without groups")
@@ -62,7 +53,7 @@ class ModelOptWriter(Writer):
         if spec.scale.itemsize == 1:
             scales = scales.view(torch.uint8) if spec.scale == torch.float8_e8m0fnu else scales
         elif algorithm == "FP8_PB_WO":
-            scales = scales[::_BLOCK, None, :, None].float()
+            scales = scales[::BLOCK, None, :, None].float()
         elif not spec.group:
             scales = (scales[0, 0] if algorithm == "FP8" else scales[:, 0]).float()
         else:
@@ -79,11 +70,11 @@ class ModelOptWriter(Writer):
     def describe(self, tensors: list[str], floats: list[str]) -> Files:
         fields: dict[str, Any] = next(iter(self.layers.values()))
         if any(other != fields for other in self.layers.values()):
-            fields = {"quant_algo": "MIXED_PRECISION", "quantized_layers": _by_expert_sets(self.layers)}
+            fields = {"quant_algo": MIXED, "quantized_layers": _by_expert_sets(self.layers)}
         awq = {"has_zero_point": False, "pre_quant_scale": False} if fields["quant_algo"].endswith("AWQ") else {}
         own = {**fields, "kv_cache_quant_algo": None, **awq, "exclude_modules": floats}
         return {
-            "hf_quant_config.json": {"producer": _PRODUCER, "quantization": own},
+            FILE: {"producer": _PRODUCER, "quantization": own},
             "config.json": {**fields, "ignore": floats, "producer": _PRODUCER, "quant_method": self.name},
         }
 

@@ -6,23 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from mixedq.formats.modelslim import MX_DIVISORS, SCHEMES
 from mixedq.names import normal
-from mixedq.quantizer.writers.base import Files, Form, Writer, named, require, require_plain
-from mixedq.schemes import E2M1, E4M3, INT4, LinearScheme, Rule, Transform, Weight, pack_nibbles
+from mixedq.quantizer.writers.base import Files, Form, Writer, named, require, require_plain, words_for
+from mixedq.schemes import INT4, LinearScheme, Rule, Transform, Weight, pack_nibbles
 
-_TYPES = {
-    "W8A8_STATIC": "W8A8",
-    "W8A8_DYNAMIC": "W8A8_DYNAMIC",
-    "W8A16": "W8A16",
-    "W4A16": "W4A16",
-    "W4A8_DYNAMIC": "W4A8_DYNAMIC",
-    "W4A4_DYNAMIC": "W4A4_DYNAMIC",
-    "FP8_DYNAMIC": "WFP8AFP8_DYNAMIC",
-    "MXFP8": "W8A8_MXFP8",
-    "W4A8_MXFP": "W4A8_MXFP",
-    "MXFP4": "W4A4_MXFP4",
-}
-_MX_DIVISORS = {E4M3: 256.0, E2M1: 3.5}
+_TYPES = words_for(SCHEMES, unwritten={"W4A16_MXFP4"})
 _ROW_PARALLEL_SLICES = 16  # of `scale_bias`
 
 
@@ -44,7 +33,7 @@ class ModelSlimWriter(Writer):
         require_plain(scheme.with_transform(hadamard=0, kronecker=False) if rotates else scheme, shape)
         require(spec.number != INT4 or shape[0] % 2 == shape[1] % 2 == 0, "packs only layers of even sizes")
         if inputs and spec.scale == torch.float8_e8m0fnu:
-            divisor = _MX_DIVISORS[inputs.number]
+            divisor = MX_DIVISORS[inputs.number]
             return Form(scheme.with_activation(rule=Rule.POWER_DOWN, divisor=divisor, ties_away=True))
         scheme = scheme.with_weight(scale=torch.float32)
         if inputs is None:
