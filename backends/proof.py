@@ -75,6 +75,11 @@ def stack_experts(kernel: MoEKernel, problem: MoEProblem, experts: Sequence[Expe
     return kernel.finish(problem, stacks)
 
 
+def row_errors(got: Tensor, want: Tensor) -> Tensor:
+    """The relative error of each row."""
+    return (got.float() - want).norm(dim=-1) / want.float().norm(dim=-1).clamp_min(1e-30)
+
+
 def _routed(kernel: MoEKernel, problem: MoEProblem, up: Weight) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
     routes = torch.tensor([[1, 0], [0, -1], [-1, 1], [0, 1]], dtype=torch.int32, device="cpu")
     for tokens in kernel.regimes(problem):

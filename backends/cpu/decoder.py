@@ -5,8 +5,10 @@ starts cold. Together they take longer than the weights do. On prompts, torch's 
 """
 
 from collections.abc import Callable
+from ctypes import CFUNCTYPE, c_char_p, c_int64
 from dataclasses import dataclass
 from functools import lru_cache
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,8 @@ _LAYER = record(
 )  # fmt: skip
 _CALL = record("x", "out", "cos", "sin", "rotary_stride", "mask", "keys", "values", "batch", "tokens", "length", "room")
 _layer, _call, _floats, _bytes = map(view_as, (_LAYER, _CALL, np.dtype(np.float32), np.dtype(np.uint8)))
+_pack_call = Struct("q" * len(_CALL)).pack
+_RUN = CFUNCTYPE(c_int64, c_char_p, c_int64, c_char_p)  # takes its two records as bytes
 _DONE, _DECLINED = 1, 2  # and 0 is for no memory
 
 
@@ -88,7 +92,7 @@ class DecoderLayer:
         They are the tokens [B, T, H]; cos and sin [B or 1, T, size]; a boolean mask [B, 1, T, length + T] or None;
         and key and value buffers [B, heads, room, size], which hold `length` tokens and get the new ones.
         """
-        run, fixed = driver(_run).ctypes, self._sizes() | self._weights() | self._functions()
+        run, fixed = _RUN(driver(_run).address), self._sizes() | self._weights() | self._functions()
 
         @lru_cache(8)
         def table(batch: int, tokens: int) -> bytes:
@@ -101,9 +105,8 @@ class DecoderLayer:
             (batch, tokens, _), out = x.shape, torch.empty_like(x)
             rotary = cos.data_ptr(), sin.data_ptr(), tokens * (cos.shape[0] > 1)
             cache = 0 if mask is None else mask.data_ptr(), keys.data_ptr(), values.data_ptr()
-            call = np.array([x.data_ptr(), out.data_ptr(), *rotary, *cache, batch, tokens, length, keys.shape[2]])
-            layer = np.frombuffer(table(batch, tokens))
-            if not (status := run(layer.ctypes.data, torch.get_num_threads(), call.ctypes.data)):
+            call = _pack_call(x.data_ptr(), out.data_ptr(), *rotary, *cache, batch, tokens, length, keys.shape[2])
+            if not (status := run(table(batch, tokens), torch.get_num_threads(), call)):
                 raise MemoryError(f"No memory is left to run {batch * tokens} tokens.")
             return out if status == _DONE else None
 

@@ -61,10 +61,8 @@ class _Token:
                 (self.work + (k + distance) * 4).store(low - high)
         if transform.permutation:
             vector_bytes = ((inputs + (LINE - 1)) & -LINE) * 4
-            order, before = (
-                self.head + LINE + vector_bytes * int(transform.smooth),
-                self.work + (self.padded + BLOCK) * 4,
-            )
+            order = self.head + LINE + vector_bytes * int(transform.smooth)
+            before = self.work + (self.padded + BLOCK) * 4
             before.copy_from(self.work, inputs * 4)
             with code.loop(0, inputs) as k:
                 (self.work + k * 4).store((before + (order + k * 4).load(F32).to(I64) * 4).load(F32))

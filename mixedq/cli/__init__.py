@@ -5,6 +5,7 @@ import sys
 import typer
 
 from mixedq.cli import bench, eval, inspect, quantize, run, selftest
+from mixedq.engines.collector import rare_collections
 from mixedq.errors import MixedQError
 
 app = typer.Typer(
@@ -20,7 +21,8 @@ for module in (run, inspect, eval, quantize, selftest, bench):
 
 def main() -> None:
     try:
-        app(prog_name="mixedq")
+        with rare_collections():
+            app(prog_name="mixedq")
     except MixedQError as error:
         print(f"mixedq: {error}", file=sys.stderr)
         sys.exit(2)

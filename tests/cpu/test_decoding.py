@@ -162,6 +162,7 @@ def test_copied_and_cropped_caches_do_not_disturb_each_other():
     assert relative_error(decode(model, 12, 10, cache)[0], whole(model, 12, 10)) < 2e-5
 
 
+transformers.AttentionInterface.register("queries only", lambda module, query, *_, **__: (query.transpose(1, 2), None))
 CHANGES = {
     "hook": lambda layer: layer.mlp.up_proj.register_forward_hook(lambda module, inputs, output: output * 2),
     "norm's data": lambda layer: setattr(layer.input_layernorm.weight, "data", torch.randn(128)),
@@ -172,6 +173,8 @@ CHANGES = {
     "other activation": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
     "own forward": lambda layer: setattr(layer.mlp, "forward", torch.tanh),
     "attribute": lambda layer: setattr(layer.self_attn, "scaling", 1.0),
+    "attention function": lambda layer: setattr(layer.self_attn.config, "_attn_implementation", "queries only"),
+    "new weights": lambda layer: layer.mlp.up_proj.load_state_dict(layer.mlp.gate_proj.state_dict()),
     "quantized again": lambda layer: mixedq.quantize(layer, "W4A16"),
 }
 
