@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -69,6 +69,12 @@ def _empty(backend: Backend, shape: Shape, scheme: LinearScheme, dtype: torch.dt
     return backend.create_moe_weights(schemes, shape.experts, shape.inputs, shape.outputs, dtype)
 
 
+@lru_cache(maxsize=8)
+def _inputs(tokens: int, width: int, device: torch.device) -> torch.Tensor:
+    """A shape's entries share them, since drawing them takes longer than timing does."""
+    return random_inputs(tokens, width, torch.bfloat16).to(device)
+
+
 def _time_own(
     backend: Backend, shape: Shape, scheme: LinearScheme, dtype: torch.dtype, rank: int, counts: Sequence[int]
 ) -> list[float]:
@@ -79,7 +85,7 @@ def _time_own(
         raise Disagreement(layer.choice.refusals[kernel.name])
     copies, device, seconds = weight_copies(layer), layer.device, []
     for tokens in counts:
-        x = random_inputs(tokens, shape.inputs, dtype).to(device)
+        x = _inputs(tokens, shape.inputs, device).to(dtype)
         if shape.experts:
             routes = ([t.to(device) for t in random_routing(tokens, *shape[2:], seed)] for seed in range(_ROUTINGS))
             calls = [partial(layer.runner, x, *route, copies[i % len(copies)], False) for i, route in enumerate(routes)]
@@ -92,5 +98,5 @@ def _time_own(
 def _time_peer(peer: Peer, shape: Shape, device: torch.device, counts: Sequence[int]) -> list[float]:
     copies = copies_for(shape.outputs * shape.inputs * peer.bits // 8)
     layers = [peer.build(shape.outputs, shape.inputs, device) for _ in range(copies)]
-    inputs = (random_inputs(tokens, shape.inputs, peer.dtype).to(device) for tokens in counts)
+    inputs = (_inputs(tokens, shape.inputs, device).to(peer.dtype) for tokens in counts)
     return [seconds_per_call([partial(layer, x) for layer in layers], device) for x in inputs]
