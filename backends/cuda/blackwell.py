@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mixedq.backends.cuda.forms import Form, capability, form_of, wide_type
-from mixedq.backends.cuda.libraries import missing, unfit
+from mixedq.backends.cuda.libraries import aligned, missing, unfit
 from mixedq.backends.cuda.linear import Step, TritonLinear
 from mixedq.backends.kernel import LinearProblem, Tensors
 from mixedq.schemes import E2M1, E4M3, Rule, Weight
@@ -80,7 +80,7 @@ class Microscaled(TritonLinear):
         dtype = torch.bfloat16 if is_mxfp4 else wide_type(step.problem, step.dtype)
         scale_type = torch.float8_e4m3fn if "alpha" in tensors else torch.float8_e8m0fnu
         scales = inputs.scales.view(scale_type), tensors["scales"].view(scale_type)
-        bias = None if step.bias is None else step.bias.to(dtype).contiguous()
+        bias = None if step.bias is None else aligned(step.bias, dtype)
         early = self.package == "torch" and "ratios" not in tensors and not is_mxfp4
         y = self.call(
             inputs.data, tensors["codes"].view(inputs.data.dtype), scales, tensors, bias if early else None, dtype

@@ -25,18 +25,29 @@ def _slots(order, ids, tile, slot_count, T: tl.constexpr):
 
 
 @triton.jit
+def _spans(tile, SPAN: tl.constexpr):
+    """A tile whole, or as its two halves along K."""
+    if tile.shape[1] == SPAN:
+        spans = (tile,)
+    else:
+        spans = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, SPAN)), (0, 2, 1)))
+    return spans
+
+
+@triton.jit
 def _product(x, w, expert, rows, place, height, depth, steps, F: tl.constexpr, T: tl.constexpr):
     """float32 [rows, slots]: this program's share of the inputs, scaled. The first share has the constant terms."""
     TYPE: tl.constexpr = x.data.dtype.element_ty
     slots, live = _slots(*place, T)
     tokens = (slots // x.repeats).to(tl.int64)
     first = tl.program_id(1) * steps
-    columns = tl.arange(0, T.k)
+    SPAN: tl.constexpr = F.span if F.span > 0 else T.k
+    columns = tl.arange(0, SPAN)
     inputs = x.data + tokens[:, None] * x.width + columns[None, :]
-    if F.family == "blocks":  # repeated, like a step's groups, until every thread has one to prefetch
+    if F.token_groups:  # repeated, like a step's groups, until every thread has one to prefetch
         copies = tl.zeros((1, max(2 * rows.shape[0] // slots.shape[0], 1)), tl.int32)
-        token_scales = x.scales + tokens[:, None] * (depth // T.k) + copies
-    sums = tl.zeros((rows.shape[0], slots.shape[0]), tl.int32 if F.dot == "int8" else tl.float32)
+        token_scales = x.scales + tokens[:, None] * (depth // SPAN) + copies
+    sums = tl.zeros((rows.shape[0], slots.shape[0]), tl.int32 if F.dot == "int8" and F.span == 0 else tl.float32)
     leading = (rows < height) & (tl.program_id(1) == 0)
     if x.zeros is not None:  # taken off first, while registers are free
         zeros = tl.load(x.zeros + tokens, live).to(tl.int32) * (16 if F.bits == 4 else 1)
@@ -44,24 +55,26 @@ def _product(x, w, expert, rows, place, height, depth, steps, F: tl.constexpr, T
     last = tl.minimum(first + steps, depth // T.k)
     tl.assume(last > first)
     for step in tl.range(first, last, num_stages=T.stages):  # said here, it also prefetches the scales of sums
-        start = step * T.k
-        right = tl.trans(tl.load(inputs + start, live[:, None] & (columns < x.width - start)[None, :], 0.0))
-        left = weight_tile(w, expert, rows, start, height, depth, TYPE, F, T.k)
-        if F.family == "blocks":
-            groups = step_groups(w.scales, start, F, T.k)
-            of_rows = scale_values(group_table(w.scales, expert, rows[:, None], groups, height, depth, F), F)
-            of_tokens = tl.load(token_scales + step, live[:, None])
-            sums += tl.dot(left, right) * spread(of_rows, slots.shape[0]) * tl.trans(spread(of_tokens, rows.shape[0]))
-        elif TYPE.is_fp32():
-            sums = tl.dot(left, right, sums, input_precision="tf32x3")
-        else:
-            sums = tl.dot(left, right, sums, out_dtype=sums.dtype)
-    if F.dot == "int8" and F.bits == 4:
-        sums >>= 4
+        spans = _spans(weight_tile(w, expert, rows, step * T.k, height, depth, TYPE, F, T.k), SPAN)
+        for index in tl.static_range(T.k // SPAN):
+            left, start = spans[index], step * T.k + index * SPAN
+            right = tl.trans(tl.load(inputs + start, live[:, None] & (columns < x.width - start)[None, :], 0.0))
+            if F.span > 0:
+                groups = step_groups(w.scales, start, F, SPAN)
+                of_rows = scale_values(group_table(w.scales, expert, rows[:, None], groups, height, depth, F), F)
+                scaled = tl.dot(left, right).to(tl.float32) * spread(of_rows, slots.shape[0])
+                if F.token_groups:
+                    of_tokens = tl.load(token_scales + step * (T.k // SPAN) + index, live[:, None])
+                    scaled *= tl.trans(spread(of_tokens, rows.shape[0]))
+                sums += scaled
+            elif TYPE.is_fp32():
+                sums = tl.dot(left, right, sums, input_precision="tf32x3")
+            else:
+                sums = tl.dot(left, right, sums, out_dtype=sums.dtype)
     slots, live = _slots(*place, T)
     tokens = slots // x.repeats
     y = sums.to(tl.float32) * row_factors(w, expert, rows, height, depth, F)[:, None]
-    if x.scales is not None and F.family != "blocks":
+    if x.scales is not None and not F.token_groups:
         y *= tl.load(x.scales + tokens * x.stride, live)[None, :]
     return y + tl.load(w.bias + expert * height + rows, leading & (rows < w.biases), 0.0).to(tl.float32)[:, None]
 
@@ -83,17 +96,17 @@ def _activation(x, GATING: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slot_count", "slot_tiles", "experts", "steps"])
 def gemm(
-    x, w, gate_x, gate_w, out, order, ids, mixing, slot_count, slot_tiles, experts, outputs, height, depth, steps,
+    x, w, gate_x, gate_w, out, order, ids, mixing, slot_count, slot_tiles, experts, height, depth, steps,
     F: tl.constexpr, GATE_F: tl.constexpr, GATING: tl.constexpr,
     T: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Fill out[slot, split, :]. A slot is a token, or with `ids` one choice of one token.
+    """Fill out[slot, split, :height]. A slot is a token, or with `ids` one choice of one token.
 
     `order` lists the slots in tiles of one expert each. Without it, each routed slot is a tile of its own.
     """
     await_inputs(OVERLAP)
     # Programs that run together cover a band of 8 tiles of slots, and so share their operands in L2.
-    per_band = 8 * tl.cdiv(outputs, T.n)
+    per_band = 8 * tl.cdiv(height, T.n)
     band, within = tl.program_id(0) // per_band * 8, tl.program_id(0) % per_band
     breadth = tl.minimum(slot_tiles - band, 8)
     tile = band + within % breadth
@@ -120,8 +133,8 @@ def gemm(
     slots, live = _slots(*place, T)
     if mixing is not None:
         y *= tl.load(mixing + slots, live).to(tl.float32)[None, :]
-    places = (slots.to(tl.int64) * tl.num_programs(1) + tl.program_id(1))[None, :] * outputs + rows[:, None]
-    tl.store(out + places, y.to(out.dtype.element_ty), live[None, :] & (rows < outputs)[:, None])
+    places = (slots.to(tl.int64) * tl.num_programs(1) + tl.program_id(1))[None, :] * height + rows[:, None]
+    tl.store(out + places, y.to(out.dtype.element_ty), live[None, :] & (rows < height)[:, None])
 
 
 @triton.jit(do_not_specialize=["experts"])

@@ -63,6 +63,16 @@ def from_e4m3(codes, HAS_FP8: tl.constexpr):
 
 
 @triton.jit
+def to_e4m3(values):
+    """Round float32 to the nearest, saturating. On sm89 a cast goes by way of float16, and so rounds twice."""
+    return tl.inline_asm_elementwise(
+        "{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3;"
+        " mov.b32 $0, {a, b};}",
+        "=r,r,r,r,r", [values], tl.float8e4nv, True, 4,
+    )  # fmt: skip
+
+
+@triton.jit
 def from_e2m1(codes):
     """Nibbles in int32 to float32."""
     return (((codes & 7) << 22) | ((codes & 8) << 28)).to(tl.float32, bitcast=True) * 2.0**126

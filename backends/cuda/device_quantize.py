@@ -13,6 +13,7 @@ from mixedq.backends.cuda.device_numbers import (
     power_below,
     swizzled,
     to_e2m1,
+    to_e4m3,
 )
 
 
@@ -85,7 +86,8 @@ def _store(out, values, scale, zero, columns, inside, start, width, R: tl.conste
         places = start // 2 + tl.arange(0, values.numel // 2)
         tl.store(out + places, (low | (high << 4)).to(tl.uint8), places < width)
     else:
-        tl.store(out + columns, values.to(out.dtype.element_ty), inside & (columns < width))
+        stored = to_e4m3(values) if R.emits == "e4m3" else values.to(out.dtype.element_ty)
+        tl.store(out + columns, stored, inside & (columns < width))
 
 
 @triton.jit(do_not_specialize=["row_stride", "group_stride", "tokens", "experts", "repeats"])
@@ -137,7 +139,7 @@ def quantize(
 
     if R.swizzled:
         if R.rule == "TWO_LEVEL":
-            byte = code.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+            byte = to_e4m3(code).to(tl.uint8, bitcast=True)
         else:
             byte = (scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
         tl.store(scales + swizzled(row, group, groups), byte, group < groups)

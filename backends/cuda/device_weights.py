@@ -14,6 +14,7 @@ from mixedq.backends.cuda.device_numbers import (
     nearest_e4m3,
     sixteenfold,
     swizzled,
+    to_e4m3,
     twice,
 )
 
@@ -52,7 +53,7 @@ def scale_values(stored, F: tl.constexpr):
 @triton.jit
 def row_factors(w, expert, rows, height, depth, F: tl.constexpr):
     """What multiplies each output's complete sum."""
-    factors = tl.full(rows.shape, 1.0, tl.float32)
+    factors = tl.full(rows.shape, 1 / 16 if F.dot == "int8" and F.bits == 4 else 1.0, tl.float32)  # see sixteenfold
     if F.group == 0 and w.scales is not None:
         factors *= scale_values(group_table(w.scales, expert, rows, 0, height, depth, F), F)
     if w.row_scales is not None:
@@ -193,7 +194,9 @@ def _scaled(w, codes, expert, rows, start, height, depth, TYPE: tl.constexpr, F:
             if w.zeros is not None:
                 values -= spread(zeros, TILE_K)
             values *= spread(scales, TILE_K)
-            tile = (nearest_e4m3(values) if F.reround and F.dot == "wide" else values).to(TYPE)
+            if F.reround and F.dot == "wide":
+                values = nearest_e4m3(values)
+            tile = to_e4m3(values) if F.dot == "e4m3" else values.to(TYPE)
     return tile
 
 

@@ -76,16 +76,18 @@ class TritonExperts(MoEKernel):
             inputs = inputs or run.quantize(parts[role], values, own, form.dot, as_float, routing)
             return inputs, run.Weights.of(own, own.get("bias"), x.dtype), form
 
+        def project(role: str, operands: tuple, **fused: object) -> Tensor:
+            shape, step = (ids.numel(), 1, parts[role].outputs), fitted(tile, parts[role].inputs)
+            return run.gemm(target, step, shape, x.dtype, operands, routing=routing, **fused)
+
         with on_device_of(x):
             routing = run.route(target, ids, problem.experts, tile)
             up, gate = side("up", x), (None, None, None)
             if "gate" in parts:
                 shared = _alike(problem) and not any(f"gate_{name}" in tensors for name in layout.INPUT_SIDE)
                 gate = side("gate", x, up[0] if shared else None)
-            inner, outer = (x.new_empty(ids.numel(), 1, size) for size in (problem.width, problem.hidden))
-            run.gemm(target, fitted(tile, problem.hidden), inner, up, gate, problem.gating, routing)
-            down = side("down", inner[:, 0])
-            run.gemm(target, fitted(tile, problem.width), outer, down, routing=routing, mixing=weights)
+            inner = project("up", up, gate=gate, gating=problem.gating)
+            outer = project("down", side("down", inner[:, 0]), mixing=weights)
             return run.total(target, outer.view(*ids.shape, -1), x.dtype, routing)
 
 

@@ -1,11 +1,12 @@
 """How a scheme is multiplied on a generation of GPU. Kernels take these records as compile-time constants."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 
 from mixedq.backends.kernel import LinearProblem, Target
-from mixedq.schemes import E4M3, INT4, ActivationSpec, Rule
+from mixedq.schemes import E4M3, INT4, ActivationSpec, Rule, WeightSpec
 
 PANEL = 128  # the inputs of packed weights are padded to a multiple of this
 ROWS = 16  # and their outputs to a multiple of this
@@ -22,6 +23,8 @@ class Form:
     bits: int
     dot: str = "wide"  # int8, e4m3, or wide: the layer's float type
     group: int = 0  # 0 if the scales can wait until the sum is complete
+    span: int = 0  # how many inputs an 8-bit sum covers before it is scaled, or 0 for all
+    token_groups: bool = False  # each span of a token has a scale too
     scale: str = "float"
     reround: bool = False
     run: int = 0  # how many neighbouring codes stay together, or 0 for the plain order; see layout.py
@@ -43,12 +46,12 @@ class Form:
     def family(self) -> str:
         """Forms of one family share their launch settings."""
         if self.dot != "wide":
-            return "blocks" if self.group and not self.reround else f"w{self.bits}a8"
+            return "blocks" if self.span else f"w{self.bits}a8"
         return f"w{self.bits}a16" if self.in_pairs or self.bits == 16 else "general"
 
     def on_floats(self) -> "Form":
         """The same weight, for activations that are not quantized."""
-        return replace(self, dot="wide", reround=False)
+        return replace(self, dot="wide", span=0, token_groups=False, reround=False)
 
 
 def capability(target: Target) -> int:
@@ -56,37 +59,61 @@ def capability(target: Target) -> int:
     return int(target.arch[2:]) if target.arch.startswith("sm") else 0
 
 
+def generation(target: Target) -> int:
+    """80, 90 or 100 for the largest chips. The others, older or newer, are like sm89 in shared memory and in pace."""
+    level = capability(target)
+    return 100 if 100 <= level < 120 else level if level in (80, 90) else 89
+
+
 def unsupported(target: Target) -> str | None:
     return None if capability(target) >= 80 else "needs an NVIDIA GPU of compute capability 8.0 or newer"
 
 
 def form_of(problem: LinearProblem) -> Form:
-    """Codes meet in 8 bits where scales can be applied to long sums. Otherwise both sides are scaled first."""
-    weight, activation = problem.scheme.weight, problem.scheme.activation
-    has_fp8 = capability(problem.target) >= 89
+    weight, activation, level = problem.scheme.weight, problem.scheme.activation, capability(problem.target)
     if weight is None:
-        return Form("float", 8 * problem.dtype.itemsize, has_fp8=has_fp8)
-    dot = "wide"
-    if activation and not weight.zero:
-        groups = weight.group, activation.group
-        if weight.number.is_integer and activation.number.is_integer:
-            if groups == (0, 0) and not weight.reround and problem.inputs <= _MOST_INTEGER_INPUTS:
-                dot = "int8"
-        elif has_fp8 and activation.number == E4M3 and not has_zero_point(activation):
-            if weight.reround:
-                dot = "e4m3" if (weight.reround, weight.number, activation.group) == (E4M3, INT4, 0) else dot
-            elif weight.number == E4M3 and groups in ((0, 0), (PANEL, PANEL)):
-                dot = "e4m3"
+        return Form("float", 8 * problem.dtype.itemsize, has_fp8=level >= 89)
+    dot, bits = _dot(problem), weight.number.bits
     group = weight.group or (_WHOLE_ROW if weight.zero or weight.reround else 0)
-    scale, run = _SCALES.get(weight.scale, "float"), 2 if dot == "wide" else 4 * (weight.number.bits == 4)
-    hold = 1
-    if not 90 <= capability(problem.target) < 120:
+    span = math.gcd(group, PANEL) if group and dot != "wide" and not weight.reround else 0
+    run, hold = 2 if dot == "wide" else 4 * (bits == 4), 1
+    if not 90 <= level < 120:
         # For the warp-wide instructions, Triton gives a thread the more values, the narrower the types on their way.
         has_bytes = bool(group) and any(dtype and dtype.itemsize == 1 for dtype in (weight.scale, weight.zero))
-        hold = 4 if has_bytes and run == 2 and weight.number.bits == 4 else 2
+        hold = 4 if has_bytes and run == 2 and bits == 4 else 2
     return Form(
-        weight.number.name, weight.number.bits, dot, group, scale, bool(weight.reround), run, hold, False, has_fp8
-    )
+        weight.number.name, bits, dot, group, span, bool(span and activation and activation.group),
+        _SCALES.get(weight.scale, "float"), bool(weight.reround), run, hold, has_fp8=level >= 89,
+    )  # fmt: skip
+
+
+def _dot(problem: LinearProblem) -> str:
+    """Codes meet in 8 bits where scales can be applied to long sums. Otherwise both sides are scaled first."""
+    weight, activation = problem.scheme.weight, problem.scheme.activation
+    if not (weight and activation) or weight.zero:
+        return "wide"
+    groups = weight.group, activation.group
+    if weight.number.is_integer and activation.number.is_integer and not weight.reround:
+        if groups == (0, 0):
+            return "int8" if problem.inputs <= _MOST_INTEGER_INPUTS else "wide"
+        pays = _group_sums_pay(problem.target, weight, activation)
+        return "int8" if pays and not has_zero_point(activation) else "wide"
+    if capability(problem.target) < 89 or activation.number != E4M3 or has_zero_point(activation):
+        return "wide"
+    if weight.reround:
+        return "e4m3" if (weight.reround, weight.number, activation.group) == (E4M3, INT4, 0) else "wide"
+    return "e4m3" if weight.number == E4M3 and groups in ((0, 0), (PANEL, PANEL)) else "wide"
+
+
+def _group_sums_pay(target: Target, weight: WeightSpec, activation: ActivationSpec) -> bool:
+    """Converting and scaling each group's sum must take less time than the INT8 tensor cores save.
+
+    The quicker they are beside the other units, the longer a sum must be. On sm100, Triton has only slow ones.
+    """
+    span = math.gcd(weight.group, PANEL) if weight.group else 0
+    if generation(target) == 89:
+        return span >= (64 if weight.number == INT4 else PANEL) and activation.group in (0, span)
+    return generation(target) != 100 and span == PANEL and not activation.group
 
 
 def wide_type(problem: LinearProblem, dtype: torch.dtype) -> torch.dtype:

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from mixedq.backends.cuda import device_gemm, device_quantize, device_weights
 from mixedq.backends.cuda.forms import PANEL, Form, capability, has_zero_point, wide_type
+from mixedq.backends.cuda.layout import INPUT_SIDE
 from mixedq.backends.cuda.table import Tile
 from mixedq.backends.kernel import LinearProblem, Target, Tensors, round_up
 from mixedq.schemes import ActivationSpec, Gating, Rule
 
 CODE_TYPES = {"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e2m1": torch.uint8}
+_ALIGNMENT = 16  # Triton prefetches only rows of a multiple of this, so others are padded first
 _SHORT_CHUNK, _LONG_CHUNK = 1024, 16384  # values for one program, and for one that needs a whole token
 
 
@@ -102,10 +104,10 @@ def quantize(
     spec, hadamard = None if as_float else problem.scheme.activation, problem.scheme.transform.hadamard
     wide = wide_type(problem, x.dtype)
     repeats = routing.ids.numel() // len(x) if routing else 1
-    own = [tensors.get(name) for name in ("input_scale", "input_zero", "smooth", "permutation")]
+    own = [tensors.get(name) for name in INPUT_SIDE]
     own[:2] = own[:2] if spec else (None, None)
     per_expert = any(tensor is not None for tensor in own)
-    if not (spec or hadamard or per_expert):
+    if not (spec or hadamard or per_expert or problem.inputs % _ALIGNMENT):
         return Inputs(x.to(wide), None, None, problem.inputs, repeats)
     if routing and not per_expert and repeats > 1:
         return quantize(problem, x, tensors, emits, as_float)._replace(repeats=repeats)
@@ -163,23 +165,26 @@ def _quantize(
 def gemm(
     target: Target,
     tile: Tile,
-    out: Tensor,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
     side: tuple[Inputs, Weights, Form],
     gate: tuple[Inputs, Weights, Form] | tuple[None, None, None] = (None, None, None),
     gating: Gating | None = None,
     routing: Routing | None = None,
     mixing: Tensor | None = None,
-) -> None:
-    """Fill `out` [slots, splits, N]."""
-    (x, w, form), (slots, splits, outputs) = side, out.shape
+) -> Tensor:
+    """[slots, splits, N]. The kernel writes padded rows, because ragged ones would take a register for each address."""
+    (x, w, form), (slots, splits, outputs) = side, shape
     height, depth = _extent(w, form)
+    out = x.data.new_empty(slots, splits, height, dtype=dtype)
     ids, experts, order = routing or (None, 0, None)
     slot_tiles = -(-slots // tile.m) if ids is None else slots if order is None else len(order) // tile.m
-    device_gemm.gemm[slot_tiles * -(-outputs // tile.n), splits](
-        x, w, *gate[:2], out, order, ids, mixing, slots, slot_tiles, experts, outputs, height, depth,
+    device_gemm.gemm[slot_tiles * -(-height // tile.n), splits](
+        x, w, *gate[:2], out, order, ids, mixing, slots, slot_tiles, experts, height, depth,
         -(-depth // (tile.k * splits)), form, gate[2], gating, _Shape(tile.n, tile.m, tile.k, tile.stages),
         num_warps=tile.warps, num_stages=tile.stages, **_options(target),
     )  # fmt: skip
+    return out if height == outputs else out[..., :outputs].contiguous()
 
 
 def total(target: Target, parts: Tensor, dtype: torch.dtype, routing: Routing | None = None) -> Tensor:

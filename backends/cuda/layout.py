@@ -15,7 +15,7 @@ from mixedq.backends.cuda.forms import PANEL, ROWS, Form, has_zero_point
 from mixedq.backends.kernel import LinearProblem, Tensors, round_up
 from mixedq.schemes import Weight, pack_nibbles, unpack_bits
 
-INPUT_SIDE = ("input_scale", "input_zero", "smooth", "permutation")
+INPUT_SIDE = ("input_scale", "input_zero", "smooth", "permutation")  # as the kernel `quantize` takes them
 
 
 def pack(problem: LinearProblem, form: Form, weight: Weight) -> Tensors:

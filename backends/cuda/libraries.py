@@ -31,6 +31,11 @@ def unfit(problem: LinearProblem, multiple: int) -> str | None:
     return f"needs a multiple of {multiple} outputs" if problem.outputs % multiple else None
 
 
+def aligned(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    """The vendors' GEMMs read 16 bytes at a time, and a shard's slice of a bias may start anywhere."""
+    return vector.to(dtype, copy=vector.data_ptr() % 16 != 0).contiguous()
+
+
 class _Library(TritonLinear):
     def note(self, problem: LinearProblem) -> str | None:
         rows = [tile.tokens for tile in self.tiles(problem, self.form(problem)) if tile.library]
@@ -43,12 +48,9 @@ class _Library(TritonLinear):
     def factors(self, problem: LinearProblem, weight: Weight) -> Tensors:
         """The weight's scales as the library takes them."""
         assert weight.scales is not None
-        factors = (
-            torch.ones_like(weight.scales[:, 0], dtype=torch.float32)
-            if weight.row_scales is None
-            else weight.row_scales
-        )
-        return {"factors": factors * (1 if self.form(problem).reround else weight.scales[:, 0].float())}
+        first = weight.scales[:, 0].float()
+        factors = torch.ones_like(first) if self.form(problem).reround else first.clone()
+        return {"factors": factors if weight.row_scales is None else factors * weight.row_scales}
 
     def applies(self, step: Step) -> bool:
         return step.tile.library and step.form.dot != "wide"
@@ -60,7 +62,7 @@ class _Library(TritonLinear):
         if step.form.bits == 4:
             w = launches().Weights.of(step.tensors, None, dtype)
             codes = launches().expand(problem.target, w, step.form, inputs.data.dtype, range(problem.outputs))
-        bias = None if step.bias is None else step.bias.to(dtype).contiguous()
+        bias = None if step.bias is None else aligned(step.bias, dtype)
         return self.call(inputs, codes.view(inputs.data.dtype).T, step.tensors, bias, dtype).to(step.dtype)
 
     @abstractmethod
@@ -75,7 +77,7 @@ class ScaledMM(_Library):
     name = "scaled_mm"
 
     def declines(self, problem: LinearProblem) -> str | None:
-        if (form := form_of(problem)).dot != "e4m3" or form.family == "blocks":
+        if (form := form_of(problem)).dot != "e4m3" or form.span:
             return "takes FP8 with scales for each tensor or row, from sm89 on"
         return super().declines(problem) or unfit(problem, ROWS)
 
@@ -99,7 +101,7 @@ class BlockScaledMM(_Library):
     name = "scaled_mm_blocks"
 
     def declines(self, problem: LinearProblem) -> str | None:
-        if form_of(problem).family != "blocks" or capability(problem.target) != 90:
+        if (form := form_of(problem)).dot != "e4m3" or not form.span or capability(problem.target) != 90:
             return "takes FP8 in groups of 128, on sm90"
         if torch.version.cuda and tuple(map(int, torch.version.cuda.split("."))) < (12, 9):
             return "needs CUDA 12.9"
@@ -139,7 +141,7 @@ class CutlassInt8(_Library):
     name, package = "cutlass", "vllm"
 
     def declines(self, problem: LinearProblem) -> str | None:
-        if (form := form_of(problem)).dot != "int8" or form.bits != 8 or capability(problem.target) > 90:
+        if (form := form_of(problem)).dot != "int8" or form.bits != 8 or form.span or capability(problem.target) > 90:
             return "takes INT8 with scales for each row, up to sm90"
         return super().declines(problem) or unfit(problem, ROWS) or missing(self.package)
 
@@ -166,4 +168,4 @@ class SGLangInt8(CutlassInt8):
 
 def _per_token(x: "Inputs") -> Tensor:
     assert x.scales is not None
-    return x.scales.expand(len(x.data), 1).contiguous()
+    return aligned(x.scales.expand(len(x.data), 1), torch.float32)

@@ -108,7 +108,9 @@ class TritonLinear(LinearKernel):
 
     def takes_codes(self, problem: LinearProblem) -> bool:
         form, spec = self.form(problem), problem.scheme.activation
-        return bool(spec and spec.rule is not Rule.RANGE and spec.number.bits == 8) and form.dot != "wide"
+        if not spec or form.dot == "wide":
+            return False
+        return spec.rule is not Rule.RANGE and spec.number.bits == 8 and spec.group in (0, PANEL)
 
     def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
         with on_device_of(x):
@@ -146,8 +148,8 @@ class TritonLinear(LinearKernel):
             return _on_expanded(step, inputs.data).to(dtype)
         run, splits = launches(), _splits(problem, tile)
         shape = len(inputs.data), splits, problem.outputs
-        parts = inputs.data.new_empty(shape, dtype=torch.float32 if splits > 1 else dtype)
-        run.gemm(problem.target, tile, parts, (inputs, run.Weights.of(tensors, bias, dtype), form))
+        side = inputs, run.Weights.of(tensors, bias, dtype), form
+        parts = run.gemm(problem.target, tile, shape, torch.float32 if splits > 1 else dtype, side)
         return run.total(problem.target, parts, dtype) if splits > 1 else parts[:, 0]
 
 

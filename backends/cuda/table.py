@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from mixedq.backends.cuda.forms import PANEL, capability
+from mixedq.backends.cuda.forms import PANEL, generation
 from mixedq.backends.kernel import Target
 from mixedq.backends.memo import cache_folder
 from mixedq.errors import MixedQError
@@ -26,10 +26,7 @@ Table = dict[str, list[Tile]]
 
 
 def shipped_file(target: Target) -> Path:
-    """GPUs with about 100 KB of shared memory, older or newer, share the table of sm89."""
-    level = capability(target)
-    generation = 100 if 100 <= level < 120 else level if level in (80, 90) else 89
-    return Path(__file__).with_name(f"sm{generation}.json")
+    return Path(__file__).with_name(f"sm{generation(target)}.json")
 
 
 def tuned_file(target: Target) -> Path:

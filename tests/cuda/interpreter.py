@@ -71,6 +71,8 @@ def _assembly(self, code, constraints, values, types, is_pure, pack):
         case "fma.rn.f16x2 $0, $1, $2, $3;":
             a, b, c = (_tensor(value).view(dtype).double() for value in values)
             result = _handle((a * b + c).to(dtype), tl.int32)
+        case four if "cvt.rn.satfinite.e4m3x2.f32" in four:
+            result = _convert(self, values[0], tl.float8e4nv)
         case _:
             raise NotImplementedError(code)
     return SimpleNamespace(get_result=lambda index: result)

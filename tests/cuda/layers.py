@@ -18,6 +18,8 @@ VARIANTS = {
     "range": W8A8.with_activation(rule=Rule.RANGE),
     "rotated": W8A8.with_activation(divisor=127.5).with_transform(hadamard=64),
     "w4a8-channel": W4A8.with_weight(**PER_CHANNEL),
+    "w4a8-g128": W4A8.with_weight(group=128),
+    "w8a8-g256": ROWS["W8A8_STATIC"].with_weight(group=256),
     "w4a8-range": W4A8.with_weight(**PER_CHANNEL).with_activation(rule=Rule.RANGE),
     "w4a4-clipped": W4A4.with_weight(**PER_CHANNEL).with_activation(group=0, rule=Rule.CLIPPED),
     "w4a4-g48-rotated": W4A4.with_weight(group=48).with_activation(group=48).with_transform(hadamard=8),

@@ -1,5 +1,7 @@
 """The shipped settings compile for each generation, use its tensor cores, fit its shared memory and do not spill."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -33,6 +35,7 @@ def assert_sound(kernels, capability, form, dtype):
     for kernel in kernels:
         assert kernel.shared <= SHARED_MEMORY[capability], f"{kernel} is too large"
         assert kernel.resources["STACK"] == kernel.resources["LOCAL"] == 0, f"{kernel} spills"
+        assert "cvt.rz.f16" not in kernel.kernel.asm["ptx"], f"{kernel} rounds twice"
         if kernel.name == "gemm":
             loop, cores = (
                 kernel.main_loop,
@@ -80,12 +83,14 @@ def compile_experts(capability, name, dtype, rows=slice(None)):
 FAMILIES = ["static-zero", "FP8_BLOCK", "w4a8-channel", "NVFP4", "MXFP8"]
 DENSE = [(capability, name) for capability in (90, 80, 100, 89) for name in (*FAMILIES, "FP8_STATIC", "awq", "g20")]
 DENSE += [(90, name) for name in ("range", "rotated", "W8A16", "W4A8_AWQ", "W4A4_DYNAMIC", "g16-zeros", "mx-down")]
+GROUP_SUMS = [(80, "w4a8-g128"), (89, "W4A8_DYNAMIC"), (89, "W4A4_DYNAMIC"), (90, "w4a8-g128"), (90, "w8a8-g256")]
+DENSE += [*GROUP_SUMS, (89, "W4A8_AWQ")]
 FIRST, LAST, LARGEST = slice(1), slice(-1, None), slice(-2, None)
 SPREAD = [
     (80, "W4A16", FIRST), (80, "FP8_STATIC", LARGEST), (80, "W8A8_DYNAMIC", LAST), (89, "FP8_BLOCK", LAST),
     (90, "W4A16", FIRST), (90, "NVFP4", LARGEST), (90, "FP8_DYNAMIC", FIRST), (90, "FP8_BLOCK", FIRST),
     (90, "rotated", LAST), (90, "w4a8-channel", FIRST), (100, "FP8_DYNAMIC", FIRST), (100, "W4A16_MXFP4", LARGEST),
-    (120, "FP8_DYNAMIC", LAST),
+    (120, "FP8_DYNAMIC", LAST), (89, "W4A4_DYNAMIC", LAST), (90, "w4a8-g128", LAST),
 ]  # fmt: skip
 
 
@@ -116,6 +121,10 @@ def test_triton_s_part_in_blackwell_s_gemms(name):
     compile_linear(100, name, BF16, FIRST, as_float=True, kernel=kernel)
 
 
+def test_ragged_shapes_do_not_spill_in_the_largest_tile():
+    compile_linear(90, "W4A16", FP16, slice(-2, -1), outputs=37, inputs=200)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("capability", "name"), DENSE)
 def test_every_dense_layer(capability, name):
@@ -123,8 +132,7 @@ def test_every_dense_layer(capability, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [*FAMILIES, "FLOAT"])
-@pytest.mark.parametrize("capability", [90, 80, 100, 89])
+@pytest.mark.parametrize(("capability", "name"), [*product((90, 80, 100, 89), (*FAMILIES, "FLOAT")), *GROUP_SUMS[:4]])
 def test_every_family_of_experts(capability, name):
     compile_experts(capability, name, BF16)
 

@@ -55,6 +55,12 @@ def test_gatings(gpu, gating, gated):
     assert_right(experts(gpu("sm90"), group, FP32, gating), group, 1, top=1)
 
 
+@pytest.mark.parametrize("name", ["W4A8_DYNAMIC", "W4A4_DYNAMIC"])
+def test_integer_sums_in_groups_of_64(gpu, name):
+    group = members(ROWS[name], 2, 136)
+    assert_right(experts(gpu("sm89"), group, FP32), group, 2)
+
+
 def test_projections_of_three_schemes(gpu):
     group = members(MoEScheme(W4A16, W8A8, FLOAT))
     assert_right(experts(gpu("sm90"), group, FP32), group, 2)

@@ -12,7 +12,8 @@ from tests.cuda.layers import LIMITS, SCHEMES, experts, experts_error, linear, l
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 BF16 = torch.bfloat16
-HEADLINE = ["FP8_STATIC", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8_DYNAMIC", "W4A16", "w4a8-channel", "W4A8_AWQ", "NVFP4"]
+HEADLINE = ["FP8_STATIC", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8_DYNAMIC", "W4A16", "w4a8-channel", "w4a8-g128", "W4A8_AWQ"]
+HEADLINE += ["W4A8_DYNAMIC", "NVFP4"]
 
 
 @pytest.mark.parametrize("name", HEADLINE)

@@ -44,6 +44,20 @@ def test_every_scheme_type_and_row_of_the_table(gpu, name, arch, dtype):
 
 
 @pytest.mark.parametrize(
+    ("arch", "name", "inputs"),
+    [
+        ("sm89", "W4A8_DYNAMIC", 200),
+        ("sm89", "W4A4_DYNAMIC", 1030),
+        ("sm90", "w4a8-g128", 1030),
+        ("sm80", "w8a8-g256", 600),
+    ],
+)
+def test_integer_sums_are_scaled_by_group(gpu, arch, name, inputs):
+    layer = check(gpu(arch), SCHEMES[name], FP32, 37, inputs, [1, 3])
+    assert HAS_GPU or layer.kernel.form(layer.problem).dot == "int8"
+
+
+@pytest.mark.parametrize(
     "name", ["W4A16", "W4A16_NVFP4", "W8A16", "W8A16_FP8", "FP8_BLOCK", "w4a8-channel", "W4A8_AWQ"]
 )
 def test_every_row_of_the_table(gpu, name):
@@ -151,7 +165,7 @@ def test_the_first_use_check_passes_on_the_real_kernels(emulate):
     assert layer.kernel.name == "scaled_mm"
 
 
-@pytest.mark.parametrize("name", ["FP8_STATIC", "FP8_DYNAMIC", "FP8_BLOCK", "static-zero", "W4A8_AWQ"])
+@pytest.mark.parametrize("name", ["FP8_STATIC", "FP8_DYNAMIC", "FP8_BLOCK", "static-zero", "W4A8_AWQ", "w4a8-g128"])
 def test_codes_give_the_result_of_floats(gpu, name):
     backend, weight = gpu("sm90"), random_weight(SCHEMES[name], 32, 200, bias=True)
     layer, bias = linear(backend, weight), weight.bias.to(backend.device)

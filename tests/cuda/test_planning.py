@@ -36,6 +36,29 @@ def test_each_generation_s_choice(monkeypatch, name, kernels):
     assert [t.create_weights(ROWS[name], 4096, 4096, torch.bfloat16).kernel.name for t in targets] == kernels.split()
 
 
+@pytest.mark.parametrize(
+    ("name", "levels"),
+    [
+        ("W4A8_DYNAMIC", [86, 89, 120]),
+        ("W4A4_DYNAMIC", [86, 89, 120]),
+        ("w4a8-g128", [80, 86, 89, 90, 120]),
+        ("w4a4-g48-rotated", []),
+    ],
+)
+def test_where_grouped_integers_meet_in_8_bits(name, levels):
+    layers = {
+        n: CudaBackend(f"sm{n}").create_weights(SCHEMES[name], 256, 384, torch.bfloat16)
+        for n in (80, 86, 89, 90, 100, 120)
+    }
+    assert [n for n, layer in layers.items() if layer.kernel.note(layer.problem) is None] == levels
+
+
+def test_libraries_leave_grouped_integers_to_triton(monkeypatch):
+    monkeypatch.setattr(libraries, "missing", lambda package: None)
+    layer = CudaBackend("sm90").create_weights(SCHEMES["w8a8-g256"], 256, 512, torch.bfloat16)
+    assert [kernel.name for kernel in layer.choice.kernels] == ["triton", "reference"]
+
+
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     st.sampled_from(CudaBackend.architectures),

@@ -47,6 +47,13 @@ def test_calls(emulate, monkeypatch, name, coarse, arch, package, disabled, kern
     assert_same_weight(layer.kernel.unpack(layer.problem, layer.tensors), replace(weight, bias=None))
 
 
+@pytest.mark.parametrize(("arch", "name"), [("sm90", "FP8_DYNAMIC"), ("sm100", "MXFP8")])
+def test_a_slice_of_a_fused_layer_s_bias(emulate, arch, name):
+    backend, weight = emulate(arch), random_weight(SCHEMES[name], 32, 128, bias=True)
+    weight = replace(weight, bias=torch.cat([torch.ones(1), weight.bias]).bfloat16()[1:])
+    assert linear_error(linear(backend, weight), weight, 7) < LIMITS[torch.bfloat16] and backend.calls
+
+
 @pytest.mark.parametrize("tokens", [7, 8])
 def test_block_codes_from_elsewhere(emulate, tokens):
     backend = emulate("sm90")

@@ -50,6 +50,7 @@ def block_scaled(rows, scales, block):
 def finish(y, bias, dtype):
     assert dtype in HALVES
     assert bias is None or (bias.dtype == dtype and bias.shape == y.shape[1:] and bias.is_contiguous())
+    assert bias is None or bias.data_ptr() % 16 == 0
     return (y if bias is None else y + bias).to(dtype)
 
 
