@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mixedq.backends.kernel import LinearKernel, LinearProblem, MoEKernel, MoEProblem, Target, Tensors
 from mixedq.backends.memo import digest, has_passed, record_pass, source_digest
+from mixedq.backends.memory import allocate
 from mixedq.backends.packed import Choice, Packed, PackedExperts, PackedLinear
 from mixedq.backends.proof import prove_linear, prove_moe
 from mixedq.backends.reference import ExpertLoop, Float, Reference, Staged
@@ -122,7 +123,7 @@ class Backend(ABC):
             tensors = packed.kernel.pack(problem, expert)
         else:
             tensors = self._first_that_works(packed, attempt)
-            packed.arriving = {name: t.new_empty(problem.experts, *t.shape) for name, t in tensors.items()}
+            packed.arriving = {name: _new_stack(tensor, problem.experts) for name, tensor in tensors.items()}
         for name, tensor in tensors.items():
             packed.arriving[name][index] = tensor
 
@@ -196,8 +197,12 @@ def _choose(problem: Any, kernels: Sequence[Any], last_resort: Any) -> Choice:
     return choice
 
 
+def _new_stack(tensor: Tensor, count: int) -> Tensor:
+    return allocate((count, *tensor.shape), tensor.dtype, tensor.device)
+
+
 def _rows(stack: Tensor, indices: Sequence[int]) -> Tensor:
-    kept = stack.new_empty(len(indices), *stack.shape[1:])
+    kept = _new_stack(stack[0], len(indices))
     for row, index in enumerate(indices):
         kept[row] = stack[index]
     return kept

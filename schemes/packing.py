@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_CPU_CHUNK = 2**19  # a larger temporary costs more in page faults than the work does
+
 
 def unpack_bits(packed: Tensor, bits: int, dim: int = -1, signed: bool = False) -> Tensor:
     """Give each 4- or 8-bit field along the first or the last dimension a byte: uint8, or int8 if two's complement."""
@@ -14,7 +16,9 @@ def unpack_bits(packed: Tensor, bits: int, dim: int = -1, signed: bool = False) 
         fields = packed.contiguous().flatten().view(torch.uint8)
         if bits == 4:
             words = fields.to(torch.int16)
-            fields = words.bitwise_or_(words << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+            for chunk in words.split(_CPU_CHUNK) if words.is_cpu else [words]:
+                chunk.bitwise_or_(chunk << 4).bitwise_and_(0x0F0F)
+            fields = words.view(torch.uint8)
         fields = fields.view(*packed.shape[:-1], -1)
     if not signed:
         return fields

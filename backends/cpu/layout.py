@@ -4,8 +4,6 @@ The buffer is a head (input scale, input zero, smoothing factors, permutation) a
 A panel is a record for every `span` inputs (codes, scales, zero points) and then a tail of float32 rows.
 """
 
-import ctypes
-import mmap
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
@@ -16,11 +14,11 @@ from torch.nn.functional import pad
 
 from mixedq.backends.cpu.isa import Isa
 from mixedq.backends.kernel import round_up
+from mixedq.backends.memory import allocate
 from mixedq.schemes import E2M1, E4M3, INT4, INT8, LinearScheme, Rule, Weight, WeightSpec
 
 LINE = 64  # bytes in a cache line
 _LONGEST_SPAN = 1024
-_HUGE_PAGE = 2**21
 _CHUNK_BYTES = 2**19  # packed at a time, so that temporaries stay in the cache
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # torch copies and indexes every type as these
 
@@ -128,8 +126,7 @@ class Layout:
 
     def pack(self, weight: Weight) -> Tensor:
         panels, width = self.panels, self.panels.isa.panel
-        buffer = torch.empty(self.head_bytes + self.count * self.panel_bytes, dtype=torch.uint8, device="cpu")
-        _ask_for_huge_pages(buffer)
+        buffer = allocate((self.head_bytes + self.count * self.panel_bytes,), torch.uint8)
         head, codes, fields, tail = self._views(buffer)
         head.zero_()
         if (order := weight.permutation) is not None and not 0 <= order.min() <= order.max() < self.inputs:
@@ -220,10 +217,3 @@ class Layout:
         if "scales" in per_span:
             sums *= per_span["scales"].view(types["scales"]).double()
         return sums.sum(1)[: self.outputs]
-
-
-def _ask_for_huge_pages(buffer: Tensor) -> None:
-    """They make streaming a weight from memory about a tenth faster."""
-    start, stop = round_up(buffer.data_ptr(), _HUGE_PAGE), (buffer.data_ptr() + buffer.nbytes) & -_HUGE_PAGE
-    if stop > start and hasattr(mmap, "MADV_HUGEPAGE"):
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mixedq.backends.memory import allocate
 from mixedq.errors import CheckpointError
 from mixedq.formats.folder import LFS_POINTER, Folder, parse_json, refuse_pointer
 
@@ -64,7 +65,7 @@ def read_tensor(folder: Folder, info: TensorInfo) -> Tensor:
 
 def peek_tensor(folder: Folder, info: TensorInfo) -> Tensor:
     """One tensor, without downloading the rest of its file."""
-    data = torch.empty(info.nbytes, dtype=torch.uint8, device="cpu")
+    data = allocate((info.nbytes,), torch.uint8)
     try:
         with folder.peek(info.file) as file:
             file.seek(info.offset)
