@@ -49,7 +49,7 @@ _LAYER = record(
 )  # fmt: skip
 _CALL = record("x", "out", "cos", "sin", "rotary_stride", "mask", "keys", "values", "batch", "tokens", "length", "room")
 _layer, _call, _floats, _bytes = map(view_as, (_LAYER, _CALL, np.dtype(np.float32), np.dtype(np.uint8)))
-_pack_call = Struct("q" * len(_CALL)).pack
+_pack_call = Struct("q" * len(_CALL.names or ())).pack
 _RUN = CFUNCTYPE(c_int64, c_char_p, c_int64, c_char_p)  # takes its two records as bytes
 _DONE, _DECLINED = 1, 2  # and 0 is for no memory
 

@@ -162,6 +162,15 @@ def test_copied_and_cropped_caches_do_not_disturb_each_other():
     assert relative_error(decode(model, 12, 10, cache)[0], whole(model, 12, 10)) < 2e-5
 
 
+def test_a_saved_cache_holds_only_its_own_values():
+    model = build()
+    decode(model, 150, 149)  # leaves used memory behind
+    _, cache = decode(model, 8)
+    assert b"mixedq" not in (saved := pickle.dumps(cache))
+    keys = pickle.loads(saved).layers[0].keys
+    assert keys.new_empty(0).set_(keys.untyped_storage()).count_nonzero() == keys.count_nonzero()
+
+
 transformers.AttentionInterface.register("queries only", lambda module, query, *_, **__: (query.transpose(1, 2), None))
 CHANGES = {
     "hook": lambda layer: layer.mlp.up_proj.register_forward_hook(lambda module, inputs, output: output * 2),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from mixedq.layers import QuantizedModule
 from mixedq.layers.step import set_float_step
 
 _OWN_OPTIONS = ("is_causal", "position_bias", "softcap")  # that change what Transformers' attention computes
+_RESERVES = WeakKeyDictionary[Any, "_Reserve"]()  # not on the cache, which users copy and save
 
 
 def _cache_name(options: dict[str, Any]) -> str:
@@ -34,7 +36,7 @@ class Step:
     def of(layer: Any) -> "Step | None":
         quantized = [module for module in layer.modules() if isinstance(module, QuantizedModule)]
         description = describe(layer) if len({module.float_activations for module in quantized}) == 1 else None
-        return description and Step(layer, description, quantized[0])
+        return Step(layer, description, quantized[0]) if description else None
 
     def cache_layer(self, x: Tensor, options: dict[str, Any]) -> Any:
         """This layer's part of the cache, if the call is one that the step can take."""
@@ -52,7 +54,7 @@ class Step:
         if (mode := self.quantized.uses_float_activations()) not in self.bound:
             self.bound[mode] = self.description.bind(mode)
         (batch, tokens, _), length, mask = x.shape, held.get_seq_length(), options.get("attention_mask")
-        reserve = vars(held).get("_mixedq_reserve")
+        reserve = _RESERVES.get(held)
         if reserve is None or not reserve.continues(held, length + tokens):
             reserve = _Reserve(held, x.new_empty(batch, self.heads, 0, self.size), tokens)
         mask = None if mask is None else mask.expand(batch, -1, -1, -1).contiguous()
@@ -83,7 +85,8 @@ class Step:
             is_causal = self.is_causal and _has(mask, torch.bool, (1, batch), (1, tokens, length + tokens))
         if not is_causal or not options.keys().isdisjoint(_OWN_OPTIONS):
             return False
-        cos, sin = options.get("position_embeddings") or (None, None)
+        rotary: Any = options.get("position_embeddings") or (None, None)
+        cos, sin = rotary
         cached = (batch,), (self.heads, length, self.size)
         return (
             _has(cos, self.dtype, (1, batch), (tokens, self.size))
@@ -110,14 +113,16 @@ class _Reserve:
         batch, heads, _, size = empty.shape
         room = length + tokens + max((length + tokens) // 4, 128)
         self.buffers, self.views = [empty.new_empty(batch, heads, room, size) for _ in range(2)], list[Tensor]()
+        for buffer in self.buffers:  # saving a view writes its whole buffer, which must hold no stale memory
+            buffer[:, :, length + tokens :] = 0
         if length:
             self.buffers[0][:, :, :length], self.buffers[1][:, :, :length] = held.keys, held.values
 
     def continues(self, held: Any, length: int) -> bool:
-        """False once the cache was cropped or reordered, or a copy of it has moved on."""
+        """False once the cache was cropped, reordered or added to by other code."""
         is_ours = held.keys is self.views[0] and held.values is self.views[1]
         return is_ours and length <= self.buffers[0].shape[2]
 
     def hand_over(self, held: Any, length: int) -> None:
         held.keys, held.values = self.views = [buffer.narrow(2, 0, length) for buffer in self.buffers]
-        held._mixedq_reserve = self
+        _RESERVES[held] = self
