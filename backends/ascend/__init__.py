@@ -6,11 +6,26 @@ import torch
 
 from mixedq.backends.ascend.expand import Expand
 from mixedq.backends.ascend.experts import GroupedExperts
-from mixedq.backends.ascend.grouped import ExpandedMatrix, FloatMatrix, IntegerMatrix, WeightOnlyMatrix
+from mixedq.backends.ascend.grouped import (
+    ExpandedMatrix,
+    FloatMatrix,
+    IntegerMatrix,
+    Matrix,
+    RoundingMatrix,
+    WeightOnlyMatrix,
+)
+from mixedq.backends.ascend.grouped_floats import BlockMatrix, Fp4Matrix, Fp8Matrix, MicroscaledMatrix
 from mixedq.backends.ascend.layouts import CHIPS
-from mixedq.backends.ascend.linear import Dynamic, Microscaled, Static, WeightOnly
+from mixedq.backends.ascend.linear import Block, Dynamic, Microscaled, Static, WeightOnly
 from mixedq.backends.base import Backend
 from mixedq.backends.kernel import LinearKernel, MoEKernel
+
+_ON_AN_A5 = {
+    "grouped_fp8": (Fp8Matrix,),
+    "grouped_block": (BlockMatrix,),
+    "grouped_mx": (MicroscaledMatrix,),
+    "grouped_fp4": (Fp4Matrix,),
+}
 
 
 class AscendBackend(Backend):
@@ -31,15 +46,17 @@ class AscendBackend(Backend):
         return next((chip for chip, versions in CHIPS.items() if version in versions), f"soc{version}")
 
     def linear_kernels(self) -> Sequence[LinearKernel]:
-        return Dynamic(), Static(), Microscaled(), WeightOnly(), Expand()
+        return Dynamic(), Static(), Block(), Microscaled(), WeightOnly(), Expand()
 
     def moe_kernels(self) -> Sequence[MoEKernel]:
-        return (
-            GroupedExperts("grouped", IntegerMatrix, WeightOnlyMatrix, FloatMatrix),
-            GroupedExperts("grouped_weight_only", WeightOnlyMatrix, FloatMatrix),
-            GroupedExperts("expand", ExpandedMatrix, FloatMatrix),
-            GroupedExperts("grouped_float", FloatMatrix),
-        )
+        ways: dict[str, tuple[type[Matrix], ...]] = {
+            "grouped": (RoundingMatrix,) if self.target.arch == "310p" else (IntegerMatrix, WeightOnlyMatrix),
+            "grouped_weight_only": (WeightOnlyMatrix,),
+            **(_ON_AN_A5 if self.target.arch == "a5" else {}),
+            "expand": (ExpandedMatrix,),
+            "grouped_float": (),
+        }
+        return [GroupedExperts(name, *own, FloatMatrix) for name, own in ways.items()]
 
     def fingerprint(self) -> str:
         import torch_npu

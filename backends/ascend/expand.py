@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
-from mixedq.backends.ascend.layouts import as_bytes, padded, restored, transform
+from mixedq.backends.ascend.inputs import transform, unfused_transform
+from mixedq.backends.ascend.layouts import as_bytes, padded, restored
 from mixedq.backends.kernel import LinearKernel, LinearProblem, Rounding, Tensors
-from mixedq.schemes import INT8, Number, Weight, pack_nibbles, unpack_bits
+from mixedq.schemes import INT8, Number, Weight, unpack_bits
 
 CHUNK = 2**24  # the most weights that are floats at one time
 _ROWS = 16  # chunks are whole tiles of outputs
@@ -25,7 +26,12 @@ class Expand(LinearKernel):
         return Rounding.NONE
 
     def note(self, problem: LinearProblem) -> str:
-        return expand_note(problem)
+        assert problem.scheme.weight is not None
+        has_int4 = problem.scheme.weight.number.bits == 4 and problem.target.arch != "310p"
+        return (
+            "slower than bfloat16: the weights are expanded on every call. The recipe W8A8 converts the model to a "
+            f"native scheme while loading{', and W4A16 to a smaller, less exact one' * has_int4}"
+        )
 
     def pack(self, problem: LinearProblem, weight: Weight) -> Tensors:
         return compress(weight)
@@ -45,27 +51,8 @@ class Expand(LinearKernel):
         return side_by_side(parts)
 
 
-def unfused_transform(problem: LinearProblem) -> str | None:
-    """A kernel that declines for this reason is run between transforms in torch."""
-    steps = problem.scheme.transform
-    return f"does not fuse the transform ({steps})" if steps.spans_input or steps.output_rotation else None
-
-
-def expand_note(problem: LinearProblem) -> str:
-    assert problem.scheme.weight is not None
-    recipe = "W8A16" if problem.target.arch == "310p" else "W8A8"
-    smaller = ", and W4A16 to a smaller, less exact one" * (problem.scheme.weight.number.bits == 4 and recipe == "W8A8")
-    return (
-        "slower than bfloat16: the weights are expanded on every call. "
-        f"The recipe {recipe} converts the model to a native scheme while loading{smaller}"
-    )
-
-
 def compress(weight: Weight) -> Tensors:
-    tensors = {name: as_bytes(tensor).contiguous() for name, tensor in weight.tensors.items()}
-    if weight.scheme.weight and weight.scheme.weight.number.bits == 4:
-        tensors["codes"] = pack_nibbles(tensors["codes"])
-    return tensors
+    return Weight(weight.scheme, **{name: as_bytes(tensor) for name, tensor in weight.tensors.items()}).compress()
 
 
 def chunks(outputs: int, weights_per_output: int) -> Iterator[slice]:
@@ -82,8 +69,8 @@ def expanded(problem: LinearProblem, tensors: Tensors, index: tuple[Tensor | sli
     spec = problem.scheme.weight
     assert spec is not None
     codes, scales = tensors["codes"][index], tensors["scales"][index]
-    values = codes.float() if spec.number == INT8 else _look_up(codes, spec.number)[..., : problem.inputs]
-    scales = _look_up(scales, spec.scale) if scales.dtype == torch.uint8 else scales.float()
+    values = codes.float() if spec.number == INT8 else look_up(codes, spec.number)[..., : problem.inputs]
+    scales = look_up(scales, spec.scale) if scales.dtype == torch.uint8 else scales.float()
     if "row_scales" in tensors:
         scales = scales * tensors["row_scales"][index][..., None]
     size = min(spec.group or problem.inputs, problem.inputs)
@@ -93,7 +80,14 @@ def expanded(problem: LinearProblem, tensors: Tensors, index: tuple[Tensor | sli
     return values.mul_(scales[..., None]).flatten(-2)[..., : problem.inputs].to(dtype).contiguous()
 
 
-def _look_up(data: Tensor, kind: Number | torch.dtype) -> Tensor:
+def expand_input(codes: Tensor, scales: Tensor) -> Tensor:
+    """The float32 [M, K] that 8-bit codes stand for, with a scale for each token or for each of its blocks."""
+    scales = scales.reshape(len(codes), -1)
+    scales = look_up(as_bytes(scales), torch.float8_e8m0fnu) if scales.itemsize == 1 else scales
+    return (codes.float().unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
+
+
+def look_up(data: Tensor, kind: Number | torch.dtype) -> Tensor:
     return embedding(data.int(), _table(kind, data.device)).flatten(-2)
 
 

@@ -4,23 +4,24 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from mixedq.backends.ascend.expand import expand_note, unfused_transform
-from mixedq.backends.ascend.grouped import ExpandedMatrix, Groups, IntegerMatrix, Matrix
+from mixedq.backends.ascend.grouped import Groups, Matrix
+from mixedq.backends.ascend.inputs import Codes, transform, unfused_transform
 from mixedq.backends.ascend.layouts import (
     CHIPS,
     LONGEST_AXIS,
+    MX_PAIR,
     half,
     kept_tensors,
     npu,
     prefixed,
     restored,
-    transform,
     under,
 )
 from mixedq.backends.kernel import LinearProblem, MoEKernel, MoEProblem, Rounding, Tensors
 from mixedq.schemes import Expert, Gating, Weight
 
 _MOST_EXPERTS = 1024
+_ROUTING_MODES = {None: -1, Codes.INT8: 1, Codes.MXFP8: 3}  # what the routing operator can round to
 _ROLES = {"w13": ("gate", "up"), "w1": ("gate",), "w3": ("up",), "w2": ("down",)}
 
 
@@ -51,9 +52,8 @@ class GroupedExperts(MoEKernel):
 
     def note(self, problem: MoEProblem) -> str | None:
         matrices = self.matrices(problem)
-        if slow := [matrix for matrix in matrices.values() if isinstance(matrix, ExpandedMatrix)]:
-            note = expand_note(slow[0].problem)
-            return note.partition(". ")[0] if problem.target.arch == "310p" else note  # no recipe is native there
+        if note := next(filter(None, (matrix.note() for matrix in matrices.values())), None):
+            return note
         floats = [_ROLES[name] for name, m in matrices.items() if m.problem.scheme.activation and not m.quantizes]
         if floats and self.ways[0].quantizes:
             return f"activations stay float in {' and '.join(role for roles in floats for role in roles)}"
@@ -99,27 +99,29 @@ class ExpertsRunner:
     def __init__(self, problem: MoEProblem, matrices: dict[str, Matrix]) -> None:
         self.problem, self.matrices, self.dtype = problem, matrices, half(problem)
         self.is_310p = problem.target.arch == "310p"
-        first = matrices.get("w13")
-        self._int8_in = isinstance(first, IntegerMatrix) and first.takes_int8
-        self._is_swiglu = first is not None and problem.gating == Gating() and not self.is_310p
-        down = matrices["w2"]
-        int8_out = isinstance(down, IntegerMatrix) and down.takes_int8 and not any(_steps(down))
-        self._fuses = isinstance(first, IntegerMatrix) and int8_out and self._is_swiglu and not problem.bias
-        # whether a dispatcher may send int8 rows with their scales, which halves its traffic
-        self.takes_int8 = self._int8_in and not problem.scheme.up.transform.hadamard
+        first, down = matrices.get("w13"), matrices["w2"]
+        is_aligned = not self.is_310p or problem.width % 32 == 0
+        self._is_swiglu = first is not None and problem.gating == Gating() and is_aligned
+        is_direct = self._is_swiglu and not problem.bias and not any(_steps(down))
+        self._fuses = bool(is_direct and first and down.codes and first.fuses_swiglu(down.codes))
+        codes = first.codes if first else None
+        is_padded = codes is Codes.MXFP8 and problem.hidden % MX_PAIR
+        self._routed_codes = codes if codes in _ROUTING_MODES and not is_padded else None
+        # what a dispatcher may round the rows to, which halves its traffic
+        self.dispatched_codes = None if problem.scheme.up.transform.hadamard else self._routed_codes
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, float_activations: bool) -> Tensor:
-        experts, quantizes = self.problem.experts, self._int8_in and not float_activations
+        experts, codes = self.problem.experts, None if float_activations else self._routed_codes
         # The pages want every row in some expert's group, so a choice of none becomes one of weight zero.
         valid = ids.clamp(0, experts - 1)
         weights, ids = weights.where(valid == ids, 0).to(self.dtype), valid.int()
-        tokens = transform(x, None, self.problem.scheme.up.transform.hadamard if quantizes else 0, self.dtype)
+        tokens = transform(x, None, self.problem.scheme.up.transform.hadamard if codes else 0, self.dtype)
         rows, places, sizes, scales = npu.npu_moe_init_routing_v2(
             tokens, ids, active_num=ids.numel(), expert_num=experts, expert_tokens_num_type=1,
-            expert_tokens_num_flag=True, active_expert_range=[0, experts], quant_mode=1 if quantizes else -1,
+            expert_tokens_num_flag=True, active_expert_range=[0, experts], quant_mode=_ROUTING_MODES[codes],
         )  # fmt: skip
         groups = Groups(sizes.long(), len(rows), cumulative=self.is_310p)
-        y = self.dispatched(rows, scales if quantizes else None, groups, tensors, float_activations)
+        y = self.dispatched(rows, scales if codes else None, groups, tensors, float_activations)
         if self.is_310p:
             return (y[places].unflatten(0, ids.shape).float() * weights[..., None]).sum(1).to(x.dtype)
         return npu.npu_moe_finalize_routing(y, None, None, None, weights, places, ids, 2).to(x.dtype)
@@ -127,29 +129,25 @@ class ExpertsRunner:
     def dispatched(
         self, rows: Tensor, scales: Tensor | None, groups: Groups, tensors: Tensors, float_activations: bool = False
     ) -> Tensor:
-        """Each row through its expert, with no routing weight. With `scales`, the rows are int8."""
-        if not len(rows):
-            return rows.new_empty(0, self.problem.hidden, dtype=self.dtype)
-        if scales is not None and (float_activations or not self._int8_in):
-            rows, scales = rows * scales[:, None], None
+        """Each row through its expert, with no routing weight. With `scales`, the rows are already codes."""
 
         def prepare(name: str, x: Tensor) -> tuple[Tensor, Tensor | None]:
             matrix = self.matrices[name]
             smooth = tensors.get(f"{_ROLES[name][0]}_smooth")
             x = transform(x, None if smooth is None else smooth[groups.owners], _steps(matrix)[1], self.dtype)
-            return matrix.quantize(x) if isinstance(matrix, IntegerMatrix) and not float_activations else (x, None)
+            return matrix.codes.quantize(x) if matrix.codes and not float_activations else (x, None)
 
         def project(name: str, x: Tensor, scales: Tensor | None = None) -> Tensor:
             matrix, stacks = self.matrices[name], under(name, tensors)
             x, scales = prepare(name, x) if scales is None else (x, scales)
-            if isinstance(matrix, IntegerMatrix) and scales is not None:
-                y = matrix.multiply_codes(x, scales, groups, stacks)
-            else:
+            if float_activations:
                 y = matrix.multiply(x, groups, stacks)
+            else:
+                y = matrix.multiply_codes(x, scales, groups, stacks)
             return y.add_(tensors[f"bias_{name}"][groups.owners]) if self.problem.bias else y
 
         first = self.matrices.get("w13")
-        if self._fuses and isinstance(first, IntegerMatrix) and not float_activations:
+        if first and self._fuses and not float_activations:
             rows, scales = prepare("w13", rows) if scales is None else (rows, scales)
             assert scales is not None
             return project("w2", *first.swiglu(rows, scales, groups, under("w13", tensors)))

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixedq.backends.ascend.expand import chunks, compress, expanded, side_by_side
+from mixedq.backends.ascend.expand import Expand, chunks, compress, expanded, side_by_side
+from mixedq.backends.ascend.inputs import Codes
 from mixedq.backends.ascend.layouts import (
+    as_bytes,
     fills_tiles,
+    from_64_bits,
     full_scales,
     group_size,
     group_tensors,
     half,
+    not_per_channel,
     npu,
     to_19_bits,
     to_nd,
@@ -23,10 +27,12 @@ from mixedq.backends.ascend.layouts import (
     unpacked,
 )
 from mixedq.backends.kernel import LinearProblem, Tensors
-from mixedq.schemes import INT4, INT8, Rule, Weight, unpack_bits
+from mixedq.schemes import INT4, INT8, Number, Rule, Weight
+
+Rounded = tuple[Tensor, Tensor]  # codes and their scales
 
 _WIDEST_FUSED = 10240
-_LONGEST_INT4 = 19999
+_LONGEST_INT4 = 18432
 
 
 @dataclass
@@ -38,28 +44,42 @@ class Groups:
     cumulative: bool = False
 
     @cached_property
+    def totals(self) -> Tensor:
+        return self.sizes if self.cumulative else self.sizes.cumsum(0)
+
+    @cached_property
+    def counts(self) -> Tensor:
+        return self.sizes.diff(prepend=self.sizes.new_zeros(1)) if self.cumulative else self.sizes
+
+    @cached_property
     def owners(self) -> Tensor:
         """Each row's expert. Rows that an engine added as padding go to the last one."""
-        totals = self.sizes if self.cumulative else self.sizes.cumsum(0)
-        rows = torch.arange(self.rows, device=totals.device)
-        return torch.searchsorted(totals, rows, right=True).clamp_max(len(totals) - 1)
+        rows = torch.arange(self.rows, device=self.sizes.device)
+        return torch.searchsorted(self.totals, rows, right=True).clamp_max(len(self.sizes) - 1)
 
     @property
     def arguments(self) -> dict[str, Any]:
         """A list of one count is refused, but is also a running total."""
         return {"group_list": self.sizes, "group_list_type": int(not self.cumulative and len(self.sizes) > 1)}
 
-    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, **operands: Tensor) -> Tensor:
-        lists = {name: [tensor] for name, tensor in operands.items()}
+    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, **operands: Tensor | int | None) -> Tensor:
+        lists = {name: [value] if isinstance(value, Tensor) else value for name, value in operands.items()}
         return npu.npu_grouped_matmul(
             [x], [weight], **lists, **self.arguments, split_item=2, group_type=0, output_dtype=dtype
         )[0]
+
+    def swiglu(self, x: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, **options: Any) -> Rounded:
+        """The gate and up projections, SwiGLU and the rounding of its result, in one operator."""
+        # The meta function of torch_npu 2.10 refuses the schema's own defaults for these two.
+        options = {"dequant_dtype": torch.float32, "quant_dtype": torch.int8} | options
+        return npu.npu_grouped_matmul_swiglu_quant_v2(x, [weight], [weight_scales], scales, **self.arguments, **options)
 
 
 class Matrix(ABC):
     """A way to hold and multiply the stack. The problem is that of one expert's matrix."""
 
     quantizes = False
+    codes: Codes | None = None  # what the input is rounded to beforehand
 
     def __init__(self, problem: LinearProblem) -> None:
         self.problem, self.dtype, self.spec = problem, half(problem), problem.scheme.weight
@@ -67,10 +87,18 @@ class Matrix(ABC):
     @abstractmethod
     def declines(self) -> str | None: ...
 
+    def note(self) -> str | None:
+        return None
+
     @abstractmethod
     def pack(self, weight: Weight) -> Tensors: ...
 
     def finish(self, stacks: Tensors) -> Tensors:
+        """The stacks that change their form once all experts are in."""
+        return {}
+
+    def plain(self, stacks: Tensors) -> Tensors:
+        """The stacks in the form that `unpack` and `multiply` read, if a subclass holds them in another."""
         return stacks
 
     @abstractmethod
@@ -80,6 +108,18 @@ class Matrix(ABC):
     @abstractmethod
     def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
         """The product with activations that stay float."""
+
+    def multiply_codes(self, x: Tensor, scales: Tensor | None, groups: Groups, stacks: Tensors) -> Tensor:
+        """The product as the scheme has it, with an input in the form of `codes`."""
+        return self.multiply(x, groups, stacks)
+
+    def fuses_swiglu(self, codes: Codes) -> bool:
+        """Whether `swiglu` gives these codes."""
+        return False
+
+    def swiglu(self, x: Tensor, scales: Tensor, groups: Groups, stacks: Tensors) -> Rounded:
+        """The gate and up projections and SwiGLU, rounded for the down projection."""
+        raise NotImplementedError
 
 
 class FloatMatrix(Matrix):
@@ -102,19 +142,19 @@ class ExpandedMatrix(Matrix):
     def declines(self) -> str | None:
         return "takes only quantized weights" if self.spec is None else None
 
+    def note(self) -> str | None:
+        return Expand().note(self.problem)
+
     def pack(self, weight: Weight) -> Tensors:
         return {name: t for name, t in compress(weight).items() if name in ("codes", "scales", "zeros", "row_scales")}
 
     def unpack(self, stacks: Tensors, index: int) -> Tensors:
-        assert self.spec is not None
-        tensors = {name: stack[index] for name, stack in stacks.items()}
-        if self.spec.number.bits == 4:
-            codes = unpack_bits(tensors["codes"], 4, signed=self.spec.number.is_integer)
-            tensors["codes"] = codes[:, : self.problem.inputs]
-        return tensors
+        own = {name: stack[index] for name, stack in self.plain(stacks).items()}
+        return Weight.expand(self.problem.scheme, self.problem.inputs, own).tensors
 
     def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
         experts: Tensor | slice = slice(None)
+        stacks = self.plain(stacks)
         if len(x) <= len(groups.sizes):  # in decoding, expand only the expert of each row
             experts, groups = groups.owners, Groups(torch.arange(1, len(x) + 1, device=x.device), len(x), True)
         parts = [
@@ -128,7 +168,7 @@ class WeightOnlyMatrix(Matrix):
     def declines(self) -> str | None:
         problem, spec, group = self.problem, self.spec, group_size(self.problem)
         if problem.target.arch == "310p":
-            return f"{problem.target} has no quantized grouped matmul"
+            return f"{problem.target} has no weight-only grouped matmul"
         if spec is None or spec.number not in (INT8, INT4) or spec.scale.itemsize == 1:
             return f"does not take {spec or 'float weights'}"
         if group and (spec.number == INT8 or problem.inputs % group):
@@ -146,10 +186,6 @@ class WeightOnlyMatrix(Matrix):
         scales = group_tensors(self.problem.scheme, own["scales"], own["offsets"], own.get("row_scales"))
         return {"codes": unpacked(own["codes"]).T} | scales
 
-    def plain(self, stacks: Tensors) -> Tensors:
-        """The stacks in the form that `pack` of this class gives."""
-        return stacks
-
     def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
         stacks = self.plain(stacks)
         scales, offsets = (stacks[name].to(self.dtype).squeeze(1) for name in ("scales", "offsets"))
@@ -166,6 +202,7 @@ class IntegerMatrix(WeightOnlyMatrix):
         activation = problem.scheme.activation
         self.numbers = self.spec and self.spec.number, activation and activation.number
         self.takes_int8 = self.numbers[1] == INT8
+        self.codes = Codes.INT8 if self.takes_int8 else Codes.INT4
         self.is_tiled = fills_tiles(problem.inputs, problem.outputs // (2 if self.numbers[0] == INT4 else 1))
         # The fused operator has no meta function for groups, and takes no tiled int8 on an A5.
         fits = self.is_tiled and problem.outputs <= _WIDEST_FUSED and not group_size(problem)
@@ -201,37 +238,67 @@ class IntegerMatrix(WeightOnlyMatrix):
         return tensors | {"scales": bits, "assist": 8 * (sums.T * scales).sum(0)}
 
     def finish(self, stacks: Tensors) -> Tensors:
-        return stacks | {"codes": to_nz(stacks["codes"].view(torch.int8))}
+        return {"codes": to_nz(stacks["codes"].view(torch.int8))}
 
     def _as_operand(self, data: Tensor) -> Tensor:
         """Int4 is tiled and held as bytes, the type in which torch_npu can copy it, and passed as int32."""
         return data.view(torch.int32) if self.numbers[0] == INT4 else data
 
     def plain(self, stacks: Tensors) -> Tensors:
-        scales = stacks["scales"].view(len(stacks["scales"]), -1, self.problem.outputs)
-        scales = scales.view(torch.float32)[..., ::2] if scales.dtype == torch.int64 else scales
+        scales = from_64_bits(stacks["scales"].view(len(stacks["scales"]), -1, self.problem.outputs))
         return {
             "codes": self._as_operand(to_nd(stacks["codes"])),
             "scales": scales,
             "offsets": torch.zeros_like(scales),
         }
 
-    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return npu.npu_dynamic_quant(x, dst_type=torch.int8 if self.takes_int8 else torch.quint4x2)
-
-    def multiply_codes(self, x: Tensor, scales: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
+    def multiply_codes(self, x: Tensor, scales: Tensor | None, groups: Groups, stacks: Tensors) -> Tensor:
         rounded = self.numbers[0] == INT8 and self.dtype == torch.bfloat16  # the scale's type sets the output's
-        operands = {"scale": stacks["rounded" if rounded else "scales"], "per_token_scale": scales}
-        if "assist" in stacks:
-            operands["bias"] = stacks["assist"]
-        return groups.matmul(x, self._as_operand(stacks["codes"]), self.dtype, **operands)
+        if "assist" in stacks:  # this form reads any list as counts
+            groups = Groups(groups.counts, groups.rows)
+        operands = {"scale": stacks["rounded" if rounded else "scales"], "bias": stacks.get("assist")}
+        return groups.matmul(x, self._as_operand(stacks["codes"]), self.dtype, per_token_scale=scales, **operands)
 
-    def swiglu(self, x: Tensor, scales: Tensor, groups: Groups, stacks: Tensors) -> tuple[Tensor, Tensor]:
-        """The gate and up projections, SwiGLU, and its result's int8 codes and scales."""
+    def fuses_swiglu(self, codes: Codes) -> bool:
+        return codes is Codes.INT8
+
+    def swiglu(self, x: Tensor, scales: Tensor, groups: Groups, stacks: Tensors) -> Rounded:
         if not self._fuses:
             y = self.multiply_codes(x, scales, groups, stacks)
             return npu.npu_dequant_swiglu_quant(y, activate_left=True, quant_mode=1)
         codes, assist = self._as_operand(stacks["codes"]), [stacks["assist"]] if "assist" in stacks else None
-        return npu.npu_grouped_matmul_swiglu_quant_v2(
-            x, [codes], [stacks["scales"].squeeze(1)], scales, **groups.arguments, weight_assist_matrix=assist
-        )
+        return groups.swiglu(x, scales, codes, stacks["scales"].squeeze(1), weight_assist_matrix=assist)
+
+
+class NativeMatrix(ExpandedMatrix):
+    """A form that an operator multiplies as it is. It is expanded only for activations that must stay float."""
+
+    quantizes = True
+
+    def note(self) -> str | None:
+        return None
+
+    def not_per_token(self, number: Number) -> str | None:
+        activation = self.problem.scheme.activation
+        if not (self.spec and activation) or (self.spec.number, activation.number) != (number, number):
+            return f"takes {number} weights and activations"
+        return not_per_channel(self.problem) if activation.rule is Rule.AMAX else "takes a dynamic scale for each token"
+
+    def pack(self, weight: Weight) -> Tensors:
+        return {"codes": as_bytes(weight.codes), "scales": full_scales(weight)[0]}
+
+
+class RoundingMatrix(NativeMatrix):
+    """W8A8 on a 310P, whose one quantized grouped matmul rounds its input itself."""
+
+    def declines(self) -> str | None:
+        return "takes inputs in multiples of 16" if self.problem.inputs % 16 else self.not_per_token(INT8)
+
+    def finish(self, stacks: Tensors) -> Tensors:
+        return {"codes": to_nz(stacks["codes"])}
+
+    def plain(self, stacks: Tensors) -> Tensors:
+        return {"codes": to_nd(stacks["codes"]), "scales": stacks["scales"][..., None]}
+
+    def multiply_codes(self, x: Tensor, scales: Tensor | None, groups: Groups, stacks: Tensors) -> Tensor:
+        return npu.npu_quant_grouped_matmul_dequant(x, stacks["codes"], stacks["scales"], groups.totals)

@@ -1,21 +1,20 @@
 """The chips, and the types and memory layouts that their operators take."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mixedq.backends.kernel import LinearProblem, MoEProblem, Tensors
 from mixedq.schemes import INT4, LinearScheme, Weight, pack_nibbles, unpack_bits
-from mixedq.schemes.transforms import hadamard
 
 npu = torch.ops.npu  # empty until torch_npu is imported, which an NPU tensor implies
 
 CHIPS = {"a2": range(220, 226), "a3": range(250, 256), "a5": range(260, 270), "310p": range(200, 206)}  # SoC versions
 LONGEST_AXIS = 65535
 ND, NZ = 2, 29  # the plain format, and the tiled one that the matrix unit reads fastest
-_LARGEST_ROTATION = 256  # beyond this, two small float32 products are less work than one large one
+FP8 = torch.float8_e4m3fn
+E8M0, FP4 = 293, 296  # torch_npu's numbers for types that torch's schemas lack
+MX_BLOCK, MX_PAIR, FP8_BLOCK = 32, 64, 128  # MX scales are stored in pairs
 
 
 def half(problem: LinearProblem | MoEProblem) -> torch.dtype:
@@ -27,6 +26,14 @@ def group_size(problem: LinearProblem) -> int:
     """The weight's group, or 0 if one scale covers a row."""
     spec = problem.scheme.weight
     return spec.group if spec and spec.group < problem.inputs else 0
+
+
+def not_per_channel(problem: LinearProblem) -> str | None:
+    weight, activation = problem.scheme.weight, problem.scheme.activation
+    assert weight and activation
+    if group_size(problem) or 0 < activation.group < problem.inputs or weight.scale.itemsize == 1:
+        return "takes no groups"
+    return "takes no zero points for weights" if weight.zero else None
 
 
 def padded(tensor: Tensor, multiple: int, dim: int = -1) -> Tensor:
@@ -72,6 +79,11 @@ def to_19_bits(scales: Tensor) -> Tensor:
     return ((scales.float().contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
 
 
+def from_64_bits(scales: Tensor) -> Tensor:
+    """Float32 scales as they are, or out of the low halves of 64-bit ones."""
+    return scales.view(torch.float32)[..., ::2] if scales.dtype == torch.int64 else scales
+
+
 def full_scales(weight: Weight) -> Tensor:
     """Float32 [groups, N], both levels in one."""
     assert weight.scales is not None
@@ -110,18 +122,3 @@ def prefixed(prefix: str, tensors: Tensors) -> Tensors:
 
 def under(prefix: str, tensors: Tensors) -> Tensors:
     return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}_")}
-
-
-def transform(x: Tensor, smooth: Tensor | None, block: int, dtype: torch.dtype) -> Tensor:
-    """Smooth and rotate [M, K]. The rotation is one matmul."""
-    x = x if smooth is None else x * smooth
-    if block > _LARGEST_ROTATION:
-        return hadamard(x.float(), block).to(dtype)
-    x = x.to(dtype)
-    return (x.reshape(-1, block) @ _rotation(block, dtype, x.device)).view(x.shape) if block else x
-
-
-@cache
-def _rotation(block: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return hadamard(torch.eye(block, dtype=torch.float32, device="cpu"), block).to(device, dtype)

@@ -1,127 +1,38 @@
 """Linear layers on the vendor's matmul operators."""
 
-from abc import abstractmethod
-from dataclasses import replace
-from functools import cache
-
 import torch
 from torch import Tensor
 
-from mixedq.backends.ascend.expand import Expand, side_by_side, unfused_transform
+from mixedq.backends.ascend.blocks import Microscaling, block_scales, not_in_blocks, not_microscaled, row_scales
+from mixedq.backends.ascend.inputs import Codes, flatquant, is_flatquant, transform
 from mixedq.backends.ascend.layouts import (
-    CHIPS,
-    LONGEST_AXIS,
-    NZ,
-    as_bytes,
+    E8M0,
+    FP4,
+    FP8_BLOCK,
+    MX_BLOCK,
+    MX_PAIR,
+    from_64_bits,
     full_scales,
     group_size,
     group_tensors,
     half,
-    kept_tensors,
+    not_per_channel,
     npu,
     pack_int4,
     padded,
-    prefixed,
-    restored,
     to_19_bits,
     to_nd,
     to_nz,
-    transform,
     transposed_codes,
     under,
     unpacked,
 )
-from mixedq.backends.kernel import LinearKernel, LinearProblem, LinearRunner, Rounding, Tensors
-from mixedq.backends.reference import Staged
-from mixedq.schemes import E2M1, E4M3, INT4, INT8, ActivationSpec, Rule, Weight, WeightSpec, pack_nibbles, unpack_bits
+from mixedq.backends.ascend.tiles import OperatorKernel, Quantized, tiles_of
+from mixedq.backends.kernel import LinearProblem, Rounding, Tensors
+from mixedq.schemes import E2M1, E4M3, INT4, INT8, Number, Rule, Weight, unpack_bits
 
-Quantized = tuple[Tensor, Tensor | None]  # codes, and the scales of tokens or of their blocks
-
-_LONGEST = LONGEST_AXIS // 64 * 64  # padding must not cross the limit
-_TILE = 2**15  # a layer with more outputs than an operator takes is cut into tiles of this many
-_KRONECKER_TOKENS = 2**15
-_E8M0, _FP4 = 293, 296  # torch_npu's numbers for types that torch's schemas lack
-_BLOCK = 32
-
-
-class OperatorKernel(LinearKernel):
-    """Quantizes its input once, then multiplies it by each tile of the outputs."""
-
-    def declines(self, problem: LinearProblem) -> str | None:
-        scheme = problem.scheme
-        assert scheme.weight is not None
-        if problem.target.arch not in CHIPS:
-            return f"the operators are not documented for {problem.target}"
-        if reason := self.refuses(problem, scheme.weight, scheme.activation):
-            return reason
-        if problem.inputs > _LONGEST:
-            return f"takes at most {_LONGEST} inputs"
-        return None if self.fuses_transform(problem) else unfused_transform(problem)
-
-    def rounding(self, problem: LinearProblem) -> Rounding:
-        return Rounding.VENDOR  # the pages leave ties open, and inputs reach the operators in 16 bits
-
-    def pack(self, problem: LinearProblem, weight: Weight) -> Tensors:
-        tensors = prefixed("kept", kept_tensors(weight)) | self.pack_input(problem, weight)
-        for prefix, rows in _tiles(problem.outputs):
-            tensors |= prefixed(prefix, self.pack_tile(problem, weight.rows(rows), tensors))
-        return tensors
-
-    def unpack(self, problem: LinearProblem, tensors: Tensors) -> Weight:
-        kept, tiles = under("kept", tensors), []
-        for prefix, rows in _tiles(problem.outputs):
-            row_scales = kept["row_scales"][rows] if "row_scales" in kept else None
-            tile = under(prefix, tensors) | ({} if row_scales is None else {"row_scales": row_scales})
-            own = self.unpack_tile(replace(problem, outputs=rows.stop - rows.start), tile)
-            tiles.append({name: tensor[: rows.stop - rows.start, : problem.inputs] for name, tensor in own.items()})
-        whole = {name: torch.cat([as_bytes(tile[name]) for tile in tiles]) for name in tiles[0]}
-        return Weight(problem.scheme, **restored(problem.scheme, whole | kept))
-
-    def bind(self, problem: LinearProblem) -> LinearRunner:
-        quantizes = self.rounding(problem) is not Rounding.NONE
-        floats = Staged(Expand()) if Staged.helps(problem) else Expand()
-
-        def runner(x: Tensor, bias: Tensor | None, tensors: Tensors, float_activations: bool) -> Tensor:
-            if float_activations and quantizes:  # no operator reads tiled weights outside a compiled graph
-                return floats.bind(problem)(x, bias, floats.pack(problem, self.unpack(problem, tensors)), True)
-            y = self.multiply_tiles(problem, self.prepare(problem, x.view(-1, problem.inputs), tensors), bias, tensors)
-            return y.to(x.dtype).view(*x.shape[:-1], problem.outputs)
-
-        return runner
-
-    def multiply_tiles(self, problem: LinearProblem, x: Quantized, bias: Tensor | None, tensors: Tensors) -> Tensor:
-        parts = [
-            self.multiply(
-                problem, x, under(prefix, tensors), None if bias is None else bias[rows], rows.stop - rows.start
-            )
-            for prefix, rows in _tiles(problem.outputs)
-        ]
-        return side_by_side(parts).contiguous()
-
-    @abstractmethod
-    def refuses(self, problem: LinearProblem, weight: WeightSpec, activation: ActivationSpec | None) -> str | None:
-        """Why the operator does not take these numbers on this chip."""
-
-    def fuses_transform(self, problem: LinearProblem) -> bool:
-        return False
-
-    def pack_input(self, problem: LinearProblem, weight: Weight) -> Tensors:
-        """What `prepare` needs."""
-        return {}
-
-    @abstractmethod
-    def pack_tile(self, problem: LinearProblem, weight: Weight, shared: Tensors) -> Tensors: ...
-
-    @abstractmethod
-    def unpack_tile(self, problem: LinearProblem, tile: Tensors) -> Tensors:
-        """The codes, and any scales and zero points of groups. They may be padded."""
-
-    @abstractmethod
-    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized: ...
-
-    @abstractmethod
-    def multiply(self, problem: LinearProblem, x: Quantized, tile: Tensors, bias: Tensor | None, n: int) -> Tensor:
-        """The `n` outputs of one tile."""
+_PER_TOKEN = {INT8: Codes.INT8, INT4: Codes.INT4, E4M3: Codes.FP8}
+_LARGEST_BIAS = 2**29  # leaves room in int32 for the products
 
 
 class Dynamic(OperatorKernel):
@@ -129,72 +40,48 @@ class Dynamic(OperatorKernel):
 
     name = "dynamic"
 
-    def refuses(self, problem: LinearProblem, weight: WeightSpec, activation: ActivationSpec | None) -> str | None:
-        if activation is None or activation.number != weight.number:
+    def refuses(self, problem: LinearProblem) -> str | None:
+        number, activation = _number(problem), problem.scheme.activation
+        if activation is None or activation.number != number:
             return "takes weights and activations of one type"
-        numbers = {"a5": (INT8, E4M3), "310p": ()}.get(problem.target.arch, (INT8, INT4))
-        if weight.number not in numbers:
-            return f"{problem.target} has no dynamic {weight.number} matmul"
-        if activation.rule is not Rule.AMAX and not (activation.rule is Rule.CLIPPED and self.fuses_transform(problem)):
+        if number not in {"a5": (INT8, E4M3), "310p": (INT8,)}.get(problem.target.arch, (INT8, INT4)):
+            return f"{problem.target} has no dynamic {number} matmul"
+        if _is_310p(problem) and (problem.inputs % 32 or problem.outputs % 16):
+            return f"takes inputs in multiples of 32 and outputs in multiples of 16 on {problem.target}"
+        if activation.rule is not Rule.AMAX and not (activation.rule is Rule.CLIPPED and self.fuses_flatquant(problem)):
             return f"does not take {activation.rule.value} activation scales"
-        return _not_per_channel(problem, weight, activation)
+        return not_per_channel(problem)
 
-    def fuses_transform(self, problem: LinearProblem) -> bool:
-        steps, spec = problem.scheme.transform, problem.scheme.weight
-        fits = spec is not None and spec.number == INT4 and problem.inputs % 8 == 0
-        return fits and steps.kronecker and not (steps.permutation or steps.output_rotation)
-
-    def pack_input(self, problem: LinearProblem, weight: Weight) -> Tensors:
-        if not self.fuses_transform(problem):
-            return {}
-        left, right, device = weight.left, weight.right, weight.codes.device
-        if left is None:
-            assert right is not None
-            left = torch.eye(problem.inputs // len(right), device=device)
-        right = torch.eye(problem.inputs // len(left), device=device) if right is None else right
-        ratio = torch.ones((), device="cpu") if weight.input_scale is None else weight.input_scale.cpu().clone()
-        if len(right) % 8 or ratio > 1:
-            raise ValueError("FlatQuant's operator needs a right matrix in multiples of 8 and a ratio of at most 1")
-        # The ratio stays on the host: the operator takes it as a number.
-        return {"left": left.T.to(half(problem)).contiguous(), "right": right.to(half(problem)), "ratio": ratio}
+    def fuses_flatquant(self, problem: LinearProblem) -> bool:
+        return is_flatquant(problem) and _number(problem) == INT4 and problem.inputs % 8 == 0
 
     def pack_tile(self, problem: LinearProblem, weight: Weight, shared: Tensors) -> Tensors:
         scales = full_scales(weight)[0]
         if _number(problem) == INT4:
             return {"codes": pack_int4(padded(weight.codes, 8, -2)), "scales": padded(scales, 8)}
-        codes = weight.codes.T.contiguous()
-        return {"codes": to_nz(codes) if _number(problem) == INT8 else codes, "scales": scales}
+        codes = _pack_int8(problem, weight) if _number(problem) == INT8 else weight.codes.T.contiguous()
+        return {"codes": codes, "scales": scales}
 
     def unpack_tile(self, problem: LinearProblem, tile: Tensors) -> Tensors:
-        return {"codes": unpacked(tile["codes"]) if _number(problem) == INT4 else to_nd(tile["codes"]).T}
+        codes = tile["codes"]
+        return {"codes": unpacked(codes) if _number(problem) == INT4 else _operand(problem, to_nd(codes)).T}
 
-    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
-        x = _transformed(problem, x, tensors)
-        if "ratio" in tensors:
-            left, right, ratio = tensors["left"], tensors["right"], tensors["ratio"].tolist()
-            batches = x.view(-1, len(left), len(right)).split(_KRONECKER_TOKENS)
-            parts = [npu.npu_kronecker_quant(batch, left, right, ratio, torch.int32) for batch in batches]
-            codes, scales = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-            return codes.flatten(1), scales
-        if _number(problem) == INT4:
-            return npu.npu_dynamic_quant(padded(x, 8), dst_type=torch.quint4x2)
-        return npu.npu_dynamic_quant(x, dst_type=torch.int8 if _number(problem) == INT8 else E4M3.dtype)
+    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
+        x, _ = super().prepare(problem, x, tensors)
+        return flatquant(x, tensors, torch.int32) if "ratio" in tensors else _PER_TOKEN[_number(problem)].quantize(x)
 
     def multiply(self, problem: LinearProblem, x: Quantized, tile: Tensors, bias: Tensor | None, n: int) -> Tensor:
-        dtype, codes = half(problem), tile["codes"]
-        if _number(problem) == INT8:
-            bias = bias if bias is None or bias.dtype == dtype else bias.float()
-            return npu.npu_quant_matmul(x[0], codes, tile["scales"], pertoken_scale=x[1], bias=bias, output_dtype=dtype)
-        codes = codes.T if _number(problem) == INT4 else codes
-        y = npu.npu_quant_matmul(x[0], codes, tile["scales"], pertoken_scale=x[1], output_dtype=dtype)[:, :n]
-        return y if bias is None else y.add_(bias)
+        dtype, codes, fused = half(problem), _operand(problem, tile["codes"]), None
+        if bias is not None and _number(problem) == INT8 and not _is_310p(problem):
+            fused, bias = bias if bias.dtype == dtype else bias.float(), None
+        y = npu.npu_quant_matmul(x[0], codes, tile["scales"], pertoken_scale=x[1], bias=fused, output_dtype=dtype)
+        return _plus(y[:, :n], bias)
 
     def takes_codes(self, problem: LinearProblem) -> bool:
         return _number(problem) != INT4
 
     def quantize(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
         codes, scales = self.prepare(problem, x, tensors)
-        assert scales is not None
         return codes, scales[:, None]
 
     def run_on_codes(
@@ -210,10 +97,11 @@ class Static(OperatorKernel):
 
     name = "static"
 
-    def refuses(self, problem: LinearProblem, weight: WeightSpec, activation: ActivationSpec | None) -> str | None:
-        if activation is None or (weight.number, activation.number, activation.rule) != (INT8, INT8, Rule.STATIC):
+    def refuses(self, problem: LinearProblem) -> str | None:
+        activation = problem.scheme.activation
+        if activation is None or (_number(problem), activation.number, activation.rule) != (INT8, INT8, Rule.STATIC):
             return "takes int8 weights and static int8 activations"
-        return _not_per_channel(problem, weight, activation)
+        return not_per_channel(problem)
 
     def pack_input(self, problem: LinearProblem, weight: Weight) -> Tensors:
         """The operator multiplies in its input's type. Float32 costs a cast, and holds a smoothing scale exactly."""
@@ -230,7 +118,7 @@ class Static(OperatorKernel):
     def pack_tile(self, problem: LinearProblem, weight: Weight, shared: Tensors) -> Tensors:
         scales = full_scales(weight)[0] * shared["step"]
         tile = {
-            "codes": to_nz(weight.codes.clone() if _is_310p(problem) else weight.codes.T.contiguous()),
+            "codes": _pack_int8(problem, weight),
             "scales": npu.npu_trans_quant_param(to_19_bits(scales)) if half(problem) == torch.float16 else scales,
         }
         if weight.input_zero is not None:
@@ -238,68 +126,101 @@ class Static(OperatorKernel):
         return tile
 
     def unpack_tile(self, problem: LinearProblem, tile: Tensors) -> Tensors:
-        return {"codes": to_nd(tile["codes"]) if _is_310p(problem) else to_nd(tile["codes"]).T}
+        return {"codes": _operand(problem, to_nd(tile["codes"])).T}
 
     def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
         factors, block = tensors["factors"], problem.scheme.transform.hadamard
         x = transform(x, tensors.get("kept_smooth") if block else None, block, factors.dtype)
         return npu.npu_quantize(x, factors, tensors["offsets"], torch.qint8, -1, False), None
 
+    def fuse_bias(self, problem: LinearProblem, bias: Tensor, tensors: Tensors) -> Tensor | None:
+        """In steps of the integer sum, with the zero point's term. None if that sum could overflow."""
+        steps = []
+        for prefix, rows in tiles_of(problem.outputs):
+            tile = under(prefix, tensors)
+            own = (bias[rows] / from_64_bits(tile["scales"])).round()
+            if not (own.abs() < _LARGEST_BIAS).all():
+                return None
+            steps.append(own.int() + tile.get("correction", 0))
+        return torch.cat(steps)
+
     def multiply(self, problem: LinearProblem, x: Quantized, tile: Tensors, bias: Tensor | None, n: int) -> Tensor:
-        codes, dtype = tile["codes"].T if _is_310p(problem) else tile["codes"], half(problem)
-        fused = tile.get("correction")  # the operator has one bias, and only with bfloat16 may it be a float
-        if fused is None and bias is not None and dtype == torch.bfloat16:
+        fused, dtype = tile.get("correction"), half(problem)
+        if bias is not None and bias.dtype == torch.int32:
+            fused, bias = bias, None
+        elif bias is not None and fused is None and dtype == torch.bfloat16:  # only then may the one bias be a float
             fused, bias = bias if bias.dtype == dtype else bias.float(), None
-        y = npu.npu_quant_matmul(x[0], codes, tile["scales"], bias=fused, output_dtype=dtype)
-        return y if bias is None else y.add_(bias)
+        y = npu.npu_quant_matmul(x[0], _operand(problem, tile["codes"]), tile["scales"], bias=fused, output_dtype=dtype)
+        return _plus(y, bias)
+
+
+class Block(OperatorKernel):
+    """FP8 with a scale for each block of 128 by 128 weights, and for each 128 inputs of a token."""
+
+    name = "block"
+
+    def refuses(self, problem: LinearProblem) -> str | None:
+        return not_in_blocks(problem)
+
+    def pack_tile(self, problem: LinearProblem, weight: Weight, shared: Tensors) -> Tensors:
+        return {"codes": weight.codes.contiguous(), "scales": block_scales(weight)}
+
+    def unpack_tile(self, problem: LinearProblem, tile: Tensors) -> Tensors:
+        return {"codes": tile["codes"], "scales": row_scales(tile["scales"], problem.outputs)}
+
+    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
+        return Codes.FP8_BLOCKS.quantize(super().prepare(problem, x, tensors)[0])
+
+    def multiply(self, problem: LinearProblem, x: Quantized, tile: Tensors, bias: Tensor | None, n: int) -> Tensor:
+        y = npu.npu_quant_matmul(
+            x[0], tile["codes"].T, tile["scales"].T, pertoken_scale=x[1], output_dtype=half(problem),
+            group_sizes=[1, FP8_BLOCK, FP8_BLOCK],
+        )  # fmt: skip
+        return _plus(y, bias)
 
 
 class Microscaled(OperatorKernel):
-    """MXFP8, MXFP4, and MXFP4 weights with MXFP8 activations."""
+    """MXFP8, MXFP4, and MXFP4 weights with MXFP8 activations. FlatQuant is fused for MXFP4."""
 
     name = "mx"
 
-    def refuses(self, problem: LinearProblem, weight: WeightSpec, activation: ActivationSpec | None) -> str | None:
-        if activation is None or (weight.scale, weight.group, activation.group) != (torch.float8_e8m0fnu, 32, 32):
-            return "takes MX weights and activations"
-        if (weight.number, activation.number) not in ((E4M3, E4M3), (E2M1, E2M1), (E2M1, E4M3)) or weight.zero:
-            return f"does not take {weight} by {activation.number}"
-        return None if problem.target.arch == "a5" else f"{problem.target} has no MX types"
+    def refuses(self, problem: LinearProblem) -> str | None:
+        return not_microscaled(problem)
 
     def note(self, problem: LinearProblem) -> str:
-        return "activation exponents follow the OCP rule"
+        return Microscaling.note
+
+    def fuses_flatquant(self, problem: LinearProblem) -> bool:
+        return is_flatquant(problem) and Microscaling(problem).codes is Codes.MXFP4 and problem.inputs % MX_PAIR == 0
 
     def pack_tile(self, problem: LinearProblem, weight: Weight, shared: Tensors) -> Tensors:
-        assert weight.scales is not None
-        rows = 16 if _is_mixed(problem) else 1
-        codes = padded(padded(as_bytes(weight.codes), 2 * _BLOCK), rows, -2).contiguous()
-        codes = pack_nibbles(codes) if _number(problem) == E2M1 else codes.view(E4M3.dtype)
-        if _is_mixed(problem):
-            codes = npu.npu_format_cast(codes, NZ, customize_dtype=E4M3.dtype, input_dtype=_FP4)
-        scales = padded(padded(as_bytes(weight.scales), 2), rows, -2).contiguous()
-        return {"codes": codes, "scales": scales.unflatten(1, (-1, 2))}
+        mx = Microscaling(problem)
+        tile = {name: padded(t, 16 if mx.is_mixed else 1, -t.dim()) for name, t in mx.pack(weight).items()}
+        return tile | {"codes": mx.finish(tile["codes"])}
 
     def unpack_tile(self, problem: LinearProblem, tile: Tensors) -> Tensors:
         codes = unpack_bits(to_nd(tile["codes"]), 4) if _number(problem) == E2M1 else tile["codes"]
-        return {"codes": codes, "scales": tile["scales"].flatten(1)[:, : -(-problem.inputs // _BLOCK)]}
+        return {"codes": codes, "scales": Microscaling(problem).unpack_scales(tile["scales"])}
 
     def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
-        x = padded(_transformed(problem, x, tensors), 2 * _BLOCK)
-        if _number(problem) == E4M3 or _is_mixed(problem):
-            return npu.npu_dynamic_mx_quant(x, dst_type=E4M3.dtype)
-        return npu.npu_dynamic_mx_quant(x, dst_type=_FP4, round_mode="round")
+        (x, _), codes = super().prepare(problem, x, tensors), Microscaling(problem).codes
+        if "ratio" in tensors:
+            return flatquant(x, tensors, FP4)
+        return codes.quantize(x, round_mode="round" if codes is Codes.MXFP4 else "rint")
+
+    def fuse_bias(self, problem: LinearProblem, bias: Tensor, tensors: Tensors) -> Tensor | None:
+        return None if Microscaling(problem).is_mixed else bias  # which spares the cast to float32
 
     def multiply(self, problem: LinearProblem, x: Quantized, tile: Tensors, bias: Tensor | None, n: int) -> Tensor:
-        mixed, fp4 = _is_mixed(problem), _FP4 if _number(problem) == E2M1 else None
-        fused = None
-        if bias is not None and not (mixed and half(problem) == torch.float16):
-            fused, bias = padded(bias.bfloat16(), 16)[None] if mixed else bias.float(), None
+        mx, fused = Microscaling(problem), None
+        if bias is not None and not (mx.is_mixed and half(problem) == torch.float16):
+            fused, bias = padded(bias.bfloat16(), 16)[None] if mx.is_mixed else bias.float(), None
         y = npu.npu_quant_matmul(
             x[0], tile["codes"].T, tile["scales"].transpose(0, 1), pertoken_scale=x[1], bias=fused,
-            output_dtype=half(problem), x1_dtype=None if mixed else fp4, x2_dtype=fp4, scale_dtype=_E8M0,
-            pertoken_scale_dtype=_E8M0, group_sizes=[0, 0, _BLOCK] if mixed else [1, 1, _BLOCK],
-        )[:, :n]  # fmt: skip
-        return y if bias is None else y.add_(bias)
+            output_dtype=half(problem), x1_dtype=mx.x_dtype, x2_dtype=mx.weight_dtype, scale_dtype=E8M0,
+            pertoken_scale_dtype=E8M0, group_sizes=[0, 0, MX_BLOCK] if mx.is_mixed else [1, 1, MX_BLOCK],
+        )  # fmt: skip
+        return _plus(y[:, :n], bias)
 
 
 class WeightOnly(OperatorKernel):
@@ -307,7 +228,9 @@ class WeightOnly(OperatorKernel):
 
     name = "weight_only"
 
-    def refuses(self, problem: LinearProblem, weight: WeightSpec, activation: ActivationSpec | None) -> str | None:
+    def refuses(self, problem: LinearProblem) -> str | None:
+        weight = problem.scheme.weight
+        assert weight is not None
         if weight.number not in ((INT8,) if _is_310p(problem) else (INT8, INT4)) or weight.scale.itemsize == 1:
             return f"does not take {weight} on {problem.target}"
         return "takes groups that are multiples of 32" if group_size(problem) % 32 else None
@@ -330,8 +253,8 @@ class WeightOnly(OperatorKernel):
         scales = tile["scales"][:, : problem.outputs]
         return {"codes": codes} | group_tensors(problem.scheme, scales, tile.get("offsets"), tile.get("row_scales"))
 
-    def prepare(self, problem: LinearProblem, x: Tensor, tensors: Tensors) -> Quantized:
-        return _transformed(problem, x, tensors), None
+    def fuse_bias(self, problem: LinearProblem, bias: Tensor, tensors: Tensors) -> Tensor | None:
+        return bias if half(problem) == torch.bfloat16 else None  # which spares the cast to float32
 
     def multiply(self, problem: LinearProblem, x: Quantized, tile: Tensors, bias: Tensor | None, n: int) -> Tensor:
         codes, scales = tile["codes"].T if self._keeps_rows(problem) else tile["codes"], tile["scales"]
@@ -347,28 +270,22 @@ class WeightOnly(OperatorKernel):
         return _number(problem) == INT8 and not group_size(problem)
 
 
-@cache
-def _tiles(outputs: int) -> list[tuple[str, slice]]:
-    step = _TILE if outputs > _LONGEST else outputs
-    return [(f"tile{start // step}", slice(start, min(start + step, outputs))) for start in range(0, outputs, step)]
+def _pack_int8(problem: LinearProblem, weight: Weight) -> Tensor:
+    return to_nz(weight.codes.clone() if _is_310p(problem) else weight.codes.T.contiguous())
 
 
-def _transformed(problem: LinearProblem, x: Tensor, tensors: Tensors) -> Tensor:
-    return transform(x, tensors.get("kept_smooth"), problem.scheme.transform.hadamard, half(problem))
+def _operand(problem: LinearProblem, codes: Tensor) -> Tensor:
+    """Stored codes as [K, N]. Int4, and int8 on a 310P, are held as [N, K]."""
+    return codes.T if _number(problem) == INT4 or _is_310p(problem) else codes
 
 
-def _not_per_channel(problem: LinearProblem, weight: WeightSpec, activation: ActivationSpec) -> str | None:
-    if group_size(problem) or 0 < activation.group < problem.inputs or weight.scale.itemsize == 1:
-        return "takes no groups"
-    return "takes no zero points for weights" if weight.zero else None
+def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y.add_(bias)
 
 
-def _number(problem: LinearProblem) -> object:
-    return problem.scheme.weight and problem.scheme.weight.number
-
-
-def _is_mixed(problem: LinearProblem) -> bool:
-    return problem.scheme.activation is not None and problem.scheme.activation.number != _number(problem)
+def _number(problem: LinearProblem) -> Number:
+    assert problem.scheme.weight is not None
+    return problem.scheme.weight.number
 
 
 def _is_310p(problem: LinearProblem) -> bool:

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mixedq import backends
-from tests.ascend.operators import OPERATORS
+from tests.ascend.operators import FP4, OPERATORS
 
 WHEELS = Path(__file__).parents[2] / ".venvs" / "ascend"
 TORCH_NPU = WHEELS / "torch_npu-2.13.0" / "torch_npu"
@@ -29,6 +29,7 @@ TYPE_NUMBERS = {
     "float4_e2m1fn_x2": 296, "float4_e1m2fn_x2": 297,
 }  # fmt: skip
 WITHOUT_META = ("npu_format_cast", "npu_convert_weight_to_int4pack")
+REFUSED_BY_META = {"grouped mx: x_dtype names only FP4", "mx matmul: the bias"}  # rules that the engines break
 _active = []
 
 
@@ -78,9 +79,14 @@ def _run(name, *args, **kwargs):
             if argument.name not in emulated and (isinstance(value, torch.Tensor) or value != default):
                 raise NotImplementedError(f"{name}: {argument.name} is not emulated")
     result = function(_active[-1], SimpleNamespace(**tree_map_only(torch.Tensor, torch.Tensor.detach, values)))
-    if name not in WITHOUT_META:
+    if name not in WITHOUT_META and not REFUSED_BY_META & _active[-1].broken:
         args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
         ours, theirs = ([(t.shape, t.dtype) for t in tree_leaves(out)] for out in (result, operator(*args, **kwargs)))
+        if name == "npu_grouped_matmul_swiglu_quant_v2" and values["quant_dtype"] == FP4:
+            ours[0] = (
+                torch.Size([len(result[0]), 2 * result[0].shape[1]]),
+                ours[0][1],
+            )  # the meta counts codes, not bytes
         assert ours == theirs, f"{name} returns {ours}, and its meta function {theirs}"
     return result
 

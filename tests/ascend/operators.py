@@ -1,9 +1,9 @@
 """torch_npu's operators on a CPU, by the formulas and limits of the vendor's pages. No code of mixedq is used.
 
 Each function takes the device and the call's arguments, named as in the real schema. `npu.require` states a rule.
-The sources are op-plugin's pages at commit 517f2e7 and the docstrings of the torch_npu 2.13.0 wheel. Where they
-leave the A5 out, it is held to the A3's rules for int8, and has no int4 activations. Memory that the pages call
-undefined is filled with NaN.
+The sources are op-plugin's pages at commit 517f2e7, the docstrings of the torch_npu 2.13.0 wheel and, for the A5's and
+the 310P's forms that those leave out, CANN's pages of the aclnn operators behind them. The A5 is held to the A3's
+rules for int8, and has no int4 activations. Memory that the pages call undefined is filled with NaN.
 """
 
 import numpy as np
@@ -58,7 +58,7 @@ def elements(operand, kind=None):
         return real(operand)
     if is_transposed(operand):
         return elements(operand.mT, kind).swapaxes(-1, -2)
-    codes = fields(operand, 2 if kind == FP4 else 8)
+    codes = fields(operand.view(int32), 8) if operand.itemsize == 4 else fields(operand, 2)
     return np.where(codes > 7, *((-FP4_GRID[codes % 8], FP4_GRID[codes % 8]) if kind == FP4 else (codes - 16.0, codes)))
 
 
@@ -90,6 +90,29 @@ def per_token(values, kind, ratio=1.0):
         return to_codes(np.nan_to_num(values / scale), kind), tensor(scale[..., 0], float32)
 
 
+def per_block(values, kind, ties_away=False):
+    """MX by the OCP rule: codes, and exponents [..., K / 64, 2]."""
+    inputs, batch = values.shape[-1], values.shape[:-1]
+    blocks = np.pad(np.nan_to_num(values).reshape(-1, inputs), ((0, 0), (0, -inputs % 64))).reshape(*batch, -1, 32)
+    largest = np.abs(blocks).max(-1)
+    exponents = np.where(largest > 0, np.frexp(largest)[1] - 1 - (8 if kind == FP8 else 2), -127).clip(-127, 127)
+    values = (blocks / 2.0 ** exponents[..., None]).reshape(*batch, -1)[..., :inputs]
+    scales = tensor(exponents.reshape(*batch, -1, 2) + 127, uint8)
+    if kind == FP8:
+        return to_codes(values, FP8), scales
+    return to_fields(nearest(values, FP4_GRID, ties_away) + 8 * (values < 0), 2), scales
+
+
+def powers(exponents, inputs):
+    """Each row's MX exponents as [rows, K] factors."""
+    return (2.0 ** (real(exponents.view(uint8)) - 127)).reshape(len(exponents), -1).repeat(32, 1)[:, :inputs]
+
+
+def blocks(scales, rows, columns, height=128):
+    """The scales of blocks that are 128 wide, as [rows, columns] factors."""
+    return real(scales).repeat(height, 0).repeat(128, 1)[:rows, :columns]
+
+
 def swiglu(values, left=True):
     first, second = np.split(values, 2, -1)
     gate, other = (first, second) if left else (second, first)
@@ -116,6 +139,10 @@ def npu_format_cast(npu, a):
 def npu_convert_weight_to_int4pack(npu, a):
     weight = a.weight
     npu.require("int4pack: not on the 310P", npu.chip != "310p")
+    if weight.dtype == float32 and npu.chip == "a5":  # FP4 values, by op-plugin's source; they stay in their format
+        values = real(npu.read(weight))
+        packed = to_fields(nearest(values, FP4_GRID) + 8 * np.signbit(values), 8).view(float32).clone()
+        return npu.tile(packed) if npu.tiled_as(weight) else packed
     npu.require(
         "int4pack: a contiguous int32 matrix", (weight.dtype, weight.dim()) == (int32, 2) and weight.is_contiguous()
     )
@@ -148,7 +175,8 @@ def npu_quantize(npu, a):
 @operator("dst_type")
 def npu_dynamic_quant(npu, a):
     x, kind = a.input, TYPES.get(a.dst_type or 1)
-    npu.require("dynamic_quant: not on the 310P", npu.chip != "310p")
+    fits = npu.chip != "310p" or (x.dtype == float16 and kind == int8 and x.shape[-1] % 32 == 0)
+    npu.require("dynamic_quant: on the 310P, float16 in multiples of 32 to int8", fits)
     npu.require("dynamic_quant: 16-bit input of two or more dimensions", x.dtype in HALF and x.dim() > 1)
     npu.require("dynamic_quant: the chip has the type", kind in (int8, FP8 if npu.chip == "a5" else INT4))
     npu.require("dynamic_quant: int4 in multiples of 8", kind != INT4 or x.shape[-1] % 8 == 0)
@@ -158,15 +186,19 @@ def npu_dynamic_quant(npu, a):
 @operator("clip_ratio", "dst_dtype")
 def npu_kronecker_quant(npu, a):
     x, left, right, ratio = a.x, a.kronecker_p1, a.kronecker_p2, 1.0 if a.clip_ratio is None else a.clip_ratio
-    npu.require("kronecker: A2 and A3", npu.chip in ("a2", "a3"))
+    npu.require("kronecker: not on the 310P", npu.chip != "310p")
     npu.require("kronecker: one 16-bit type", x.dtype in HALF and x.dtype == left.dtype == right.dtype)
     square = x.dim() == 3 and (left.shape, right.shape) == ((x.shape[1],) * 2, (x.shape[2],) * 2)
     npu.require("kronecker: [M, a, b] with matrices [a, a] and [b, b]", square)
     npu.require("kronecker: b is a multiple of 8", x.shape[2] % 8 == 0)
     npu.require("kronecker: the ratio is in (0, 1]", 0 < ratio <= 1)
-    npu.require("kronecker: to int32", a.dst_dtype in (None, 3))
+    npu.require("kronecker: a and b are at most 256", max(x.shape[1:]) <= 256)
+    npu.require("kronecker: to int32, or FP4 on the A5", a.dst_dtype in ((FP4,) if npu.chip == "a5" else (None, 3)))
     npu.require("kronecker: at most 32768 tokens", len(x) <= 32768)  # vllm-ascend's limit
-    codes, scales = per_token((real(left) @ real(x) @ real(right)).reshape(len(x), -1), INT4, ratio)
+    values = (real(left) @ real(x) @ real(right)).reshape(len(x), -1)
+    if a.dst_dtype == FP4:
+        return per_block(values, FP4)
+    codes, scales = per_token(values, INT4, ratio)
     return codes.view(*x.shape[:2], -1), scales
 
 
@@ -178,26 +210,30 @@ def npu_dynamic_mx_quant(npu, a):
     npu.require("mx_quant: to FP8 or FP4", kind in (FP8, FP4))
     npu.require("mx_quant: FP8 rounds only by rint", a.round_mode in ("rint",) + ("round",) * (kind == FP4))
     npu.require("mx_quant: FP4 in pairs", kind != FP4 or x.shape[-1] % 2 == 0)
-    inputs, batch = x.shape[-1], x.shape[:-1]
-    blocks = np.pad(real(x).reshape(-1, inputs), ((0, 0), (0, -inputs % 64))).reshape(*batch, -1, 32)
-    largest = np.abs(blocks).max(-1)
-    exponents = np.where(largest > 0, np.frexp(largest)[1] - 1 - (8 if kind == FP8 else 2), -127).clip(-127, 127)
-    values = (blocks / 2.0 ** exponents[..., None]).reshape(*batch, -1)[..., :inputs]
-    scales = tensor(exponents.reshape(*batch, -1, 2) + 127, uint8)
-    if kind == FP8:
-        return to_codes(values, FP8), scales
-    return to_fields(nearest(values, FP4_GRID, a.round_mode == "round") + 8 * (values < 0), 2), scales
+    return per_block(real(x), kind, a.round_mode == "round")
 
 
-# x1 and x2, scale, pertoken_scale, bias, output. The 310P has the first row only.
+@operator("dst_type")
+def npu_dynamic_block_quant(npu, a):
+    """By CANN's formula. op-plugin's page has the scale upside down, and then divides by it."""
+    x = a.x
+    assert TYPES[a.dst_type] == FP8, "only FP8 is emulated"
+    npu.require("block_quant: FP8 on the A5", npu.chip == "a5")
+    npu.require("block_quant: a 16-bit matrix", x.dtype in HALF and x.dim() == 2)
+    codes, scales = per_token(np.pad(real(x), ((0, 0), (0, -x.shape[1] % 128))).reshape(len(x), -1, 128), FP8)
+    return codes.flatten(1)[:, : x.shape[1]].contiguous(), scales
+
+
+# x1 and x2, scale, pertoken_scale, bias, output
 MATMUL_TYPES = [
     (int8, (int64, float32), (None,), (None, int32), (float16,)),
     (int8, (float32, bfloat16), (None, float32), (None, int32, bfloat16, float32), (bfloat16,)),
     (int8, (float32,), (float32,), (None, int32, float32, float16), (float16,)),  # the wheel's list of biases
     (int32, (int64, float32), (None,), (None, int32), (float16,)),
     (int32, (float32,), (float32,), (None,), HALF),
-    (FP8, (float32,), (float32,), (None,), HALF),  # on no page; vllm-ascend's call on the A5
+    (FP8, (float32,), (float32,), (None,), HALF),
 ]
+MATMUL_TYPES_310P = [MATMUL_TYPES[0], (int8, (float32,), (float32,), (None, int32), (float16,))]
 
 
 @operator(
@@ -220,7 +256,8 @@ def npu_quant_matmul(npu, a):
         return _mx_matmul(npu, a, out)
     absent = {"310p": (int32, FP8), "a5": (int32,)}.get(npu.chip, (FP8,))
     given = scale.dtype, dtype_of(token), dtype_of(bias), out
-    rows = [row[1:] for row in MATMUL_TYPES[: 1 if npu.chip == "310p" else None] if row[0] == x1.dtype == x2.dtype]
+    table = MATMUL_TYPES_310P if npu.chip == "310p" else MATMUL_TYPES
+    rows = [row[1:] for row in table if row[0] == x1.dtype == x2.dtype]
     listed = any(all(kind in kinds for kind, kinds in zip(given, row, strict=True)) for row in rows)
     npu.require("matmul: the types are a row of the chip's table", listed and x1.dtype not in absent)
     dense = x1.is_contiguous() and (x2.is_contiguous() or is_transposed(x2))
@@ -231,6 +268,9 @@ def npu_quant_matmul(npu, a):
     outputs = right.shape[-1]
     npu.require("matmul: inner axes agree", left.shape[-1] == right.shape[-2])
     npu.require("matmul: int4 outputs in multiples of 8", x1.dtype != int32 or outputs % 8 == 0)
+    if a.group_sizes:
+        npu.require("matmul: FP8 blocks are [1, 128, 128]", x1.dtype == FP8 and list(a.group_sizes) == [1, 128, 128])
+        return tensor(block_product(npu, left, token, right, scale, is_transposed(x2)), out)
     npu.require("matmul: the scale is [1] or [N]", scale.shape in ((1,), (outputs,)))
     npu.require("matmul: token scales are [M]", token is None or token.shape == (x1.shape[-2],))
     npu.require("matmul: the bias is [N]", bias is None or bias.shape == (outputs,))
@@ -241,8 +281,15 @@ def npu_quant_matmul(npu, a):
     return tensor(y if dtype_of(bias) in (None, int32) else y + real(bias), out)
 
 
+def block_product(npu, left, token, right, scale, is_turned):
+    """FP8 with scales [M, K / 128] and [K / 128, N / 128]."""
+    depth, width = (-(-size // 128) for size in right.shape)
+    npu.require("blocks: a scale for each", (token.shape, scale.shape) == ((len(left), depth), (depth, width)))
+    npu.require("blocks: scales lie as the weight does", 1 in scale.shape or is_transposed(scale) == is_turned)
+    return (left * blocks(token, *left.shape, 1)) @ (right * blocks(scale, *right.shape))
+
+
 def _mx_matmul(npu, a, out):
-    """No page has these forms. The rules are the wheel's, and the calls that both engines make."""
     npu.require("mx matmul: A5", npu.chip == "a5")
     kinds = a.x1_dtype or a.x1.dtype, a.x2_dtype or a.x2.dtype
     mixed, scales = kinds == (FP8, FP4), (a.scale_dtype, a.pertoken_scale_dtype) == (E8M0, E8M0)
@@ -258,11 +305,7 @@ def _mx_matmul(npu, a, out):
     form = (bfloat16, (1, outputs)) if mixed else (float32, (outputs,))
     npu.require("mx matmul: a bfloat16 bias gives bfloat16", dtype_of(a.bias) != bfloat16 or out == bfloat16)
     npu.require("mx matmul: the bias", a.bias is None or (a.bias.dtype, a.bias.shape) == form)
-
-    def powers(exponents):
-        return (2.0 ** (real(exponents) - 127)).reshape(len(exponents), -1).repeat(32, 1)[:, :inputs]
-
-    y = (left * powers(a.pertoken_scale)) @ (right * powers(a.scale.transpose(0, 1)).T)
+    y = (left * powers(a.pertoken_scale, inputs)) @ (right * powers(a.scale.transpose(0, 1), inputs).T)
     return tensor(y if a.bias is None else y + real(a.bias), out)
 
 
@@ -307,7 +350,8 @@ def npu_moe_init_routing_v2(npu, a):
     assert a.expert_tokens_num_flag and a.expert_tokens_num_type < 2 and a.active_num in (-1, 0, ids.numel())
     npu.require("routing: the input's type", x.dtype in (float16, float32) + (bfloat16,) * (npu.chip != "310p"))
     npu.require("routing: int32 ids [M, k]", ids.dtype == int32 and x.dim() == ids.dim() == 2 and len(x) == len(ids))
-    npu.require("routing: the 310P does not quantize", a.quant_mode in (-1,) + (1,) * (npu.chip != "310p"))
+    modes = {"310p": (-1,), "a5": (-1, 1, 3)}.get(npu.chip, (-1, 1))
+    npu.require("routing: the chip quantizes to the type", a.quant_mode in modes)
     npu.require("routing: a range within at most 10240 experts", 0 <= start < stop <= a.expert_num <= 10240)
     npu.require("routing: ids name experts", ids.min() >= 0 and ids.max() < a.expert_num)
     flat = ids.numpy().reshape(-1)
@@ -316,11 +360,13 @@ def npu_moe_init_routing_v2(npu, a):
     places[order], rows[: len(order)] = np.arange(len(order)), real(x)[order // ids.shape[1]]
     counts = np.bincount(flat[order] - start, minlength=stop - start)
     counts = counts.cumsum() if a.expert_tokens_num_type == 0 or npu.chip == "310p" else counts
-    rows, scales = (
-        per_token(rows, int8)
-        if a.quant_mode == 1
-        else (tensor(rows, x.dtype), torch.full(flat.shape, np.nan, dtype=float32))
-    )
+    if a.quant_mode == 3:
+        rows, scales = per_block(rows, FP8)
+        scales = scales.flatten(1).view(torch.float8_e8m0fnu)
+    elif a.quant_mode == 1:
+        rows, scales = per_token(rows, int8)
+    else:
+        rows, scales = tensor(rows, x.dtype), torch.full(flat.shape, np.nan, dtype=float32)
     return rows, tensor(places, int32), tensor(counts, int64), scales
 
 
@@ -371,6 +417,35 @@ def integer_product(x, weight, scale, assist):
     return 16 * (np.floor(x / 16) @ weight) + (x % 16 - 8) @ weight + real(assist)
 
 
+def mx_products(npu, a, x, token, weight, scale):
+    """The MX forms of both grouped operators. Without `token`, x is float and the weight is FP4 in float32."""
+    npu.require("grouped mx: A5", npu.chip == "a5")
+    kinds = FP4 if a.x_dtype == FP4 else x.dtype, a.weight_dtype or weight.dtype
+    listed = [(half, float32) for half in HALF] if token is None else [(FP8, FP8), (FP4, FP4), (FP8, FP4)]
+    npu.require("grouped mx: the types", kinds in listed)
+    left, right = elements(x, kinds[0]), elements(npu.read(weight), FP8 if kinds[1] == FP8 else FP4)
+    experts, inputs, outputs = right.shape
+    npu.require("grouped mx: inner axes agree", left.shape[1] == inputs)
+    if kinds[0] != kinds[1]:
+        fits = (
+            npu.tiled_as(weight) and is_transposed(weight) == (token is not None) and inputs % 64 == outputs % 64 == 0
+        )
+        npu.require("grouped mx: FP4 by wider types is NZ in multiples of 64, transposed only for FP8", fits)
+    pairs = -(-inputs // 64)
+    want = (
+        ((experts, inputs // 32, outputs), None)
+        if token is None
+        else ((experts, pairs, outputs, 2), (len(x), pairs, 2))
+    )
+    npu.require("grouped mx: the scales' shapes", (scale.shape, getattr(token, "shape", None)) == want)
+    alike = scale.transpose(1, 2).is_contiguous() if is_transposed(weight) else scale.is_contiguous()
+    npu.require("grouped mx: scales lie as the weight does", alike)
+    left, y = left if token is None else left * powers(token, inputs), np.full((len(x), outputs), np.nan)
+    for index, rows in enumerate(row_ranges(npu, a, len(x), experts)):
+        y[rows] = left[rows] @ (right[index] * powers(scale[index].transpose(0, 1), inputs).T)
+    return y
+
+
 # x, weight, bias, scale, antiquant_scale and antiquant_offset, per_token_scale, output
 GROUPED_TYPES = [
     *((half, half, None, None, None, None, half) for half in HALF),
@@ -378,8 +453,9 @@ GROUPED_TYPES = [
     (int8, int8, None, float32, None, float32, float16),
     *((half, codes, None, None, half, None, half) for half in HALF for codes in (int8, int32)),
     *((int32, int32, None, int64, None, float32, half) for half in HALF),
-    *((int8, int32, float32, int64, None, float32, half) for half in HALF),  # on no page; both engines' call
+    *((int8, int32, float32, int64, None, float32, half) for half in HALF),
 ]
+GROUPED_FP8_TYPES = [(FP8, FP8, None, float32, None, float32, half) for half in HALF]
 
 
 @operator(
@@ -393,6 +469,10 @@ GROUPED_TYPES = [
     "group_type",
     "group_list_type",
     "output_dtype",
+    "x_dtype",
+    "weight_dtype",
+    "scale_dtype",
+    "per_token_scale_dtype",
 )
 def npu_grouped_matmul(npu, a):
     (x,), (weight,) = a.x, a.weight
@@ -402,22 +482,41 @@ def npu_grouped_matmul(npu, a):
     npu.require("grouped: one output, grouped by rows", a.split_item in (2, 3) and a.group_type == 0)
     npu.require("grouped: a matrix by a stack", (x.dim(), weight.dim()) == (2, 3))
     npu.require("grouped: x is not transposed", not is_transposed(x))
+    if dtype_of(scale) == uint8 or dtype_of(anti) == uint8:
+        is_mixed = x.dtype == FP8 and a.weight_dtype == FP4
+        npu.require(
+            "grouped mx: FP4 by wider types has antiquant scales", (scale is None) == (is_mixed or token is None)
+        )
+        named = (a.scale_dtype, a.per_token_scale_dtype) == tuple(None if s is None else E8M0 for s in (scale, token))
+        npu.require("grouped mx: exponents are named, and the output has 16 bits", named and out in HALF)
+        npu.require("grouped mx: x_dtype names only FP4", a.x_dtype in (None, FP4))
+        assert bias is None and offset is None, "a bias and an offset are not emulated for MX"
+        return [tensor(mx_products(npu, a, x, token, weight, anti if scale is None else scale), out)]
     given = x.dtype, weight.dtype, *map(dtype_of, (bias, scale, anti, token)), out
-    table = GROUPED_TYPES[: {"310p": 1, "a5": 8}.get(npu.chip)]
+    table = GROUPED_TYPES[: {"310p": 1, "a5": 8}.get(npu.chip)] + GROUPED_FP8_TYPES * (npu.chip == "a5")
     npu.require("grouped: the types are a row of the chip's table", given in table and dtype_of(offset) == given[4])
     npu.require("grouped: int4 by int4 is NZ", x.dtype != int32 or npu.tiled_as(weight))
-    npu.require("grouped: only integer products are NZ", scale is not None or not npu.tiled_as(weight))
+    npu.require("grouped: only integer products are NZ", x.dtype in (int8, int32) or not npu.tiled_as(weight))
     left, right = elements(x), elements(npu.read(weight))
     experts, inputs, outputs = right.shape
     npu.require("grouped: inner axes agree", left.shape[1] == inputs)
     npu.require("grouped: last axes are below 65536", max(inputs, 0 if is_transposed(weight) else outputs) < 65536)
     npu.require("grouped: the 310P's outputs are in multiples of 16", npu.chip != "310p" or outputs % 16 == 0)
+    if x.dtype == FP8 and scale.dim() == 3:
+        y = np.full((len(x), outputs), np.nan)
+        for index, rows in enumerate(row_ranges(npu, a, len(x), experts)):
+            y[rows] = block_product(npu, left[rows], token[rows], right[index], scale[index], is_transposed(weight))
+        return [tensor(y, out)]
     npu.require("grouped: token scales are [M]", token is None or token.shape == (len(x),))
     for scales in (scales for scales in (scale, anti, offset) if scales is not None):
         in_groups = scales.dim() == 3 and weight.dtype == int32 != x.dtype and inputs % scales.shape[1] == 0
         fits = (len(scales), scales.shape[-1]) == (experts, outputs) and (scales.dim() == 2 or in_groups)
         npu.require("grouped: scales are [E, N], or [E, whole groups, N] for int4 weights", fits)
     npu.require("grouped: the assist term is [E, N]", bias is None or bias.shape == (experts, outputs))
+    npu.require(
+        "grouped: int8 by int4 reads the list as counts", bias is None or a.group_list_type == 1 or experts == 1
+    )
+    npu.require("grouped: int8 by int4 has at most 18432 inputs", bias is None or inputs <= 18432)
     y = np.full((len(x), outputs), np.nan)
     for index, rows in enumerate(row_ranges(npu, a, len(x), experts)):
         if scale is not None:
@@ -430,13 +529,40 @@ def npu_grouped_matmul(npu, a):
     return [tensor(y, out)]
 
 
-@operator("weight_assist_matrix", "group_list_type")
+@operator()
+def npu_quant_grouped_matmul_dequant(npu, a):
+    x, weight, scale = a.x, a.quantized_weight, a.weight_scale
+    npu.require("grouped_dequant: the 310P", npu.chip == "310p")
+    npu.require("grouped_dequant: the types", (x.dtype, weight.dtype, scale.dtype) == (float16, int8, float32))
+    fits = weight.dim() == 3 and weight.is_contiguous() and x.shape[1:] == weight.shape[2:] and len(x)
+    npu.require("grouped_dequant: [M, K] by [E, N, K], with scales [E, N]", fits and scale.shape == weight.shape[:2])
+    npu.require("grouped_dequant: N and K are multiples of 16", weight.shape[1] % 16 == weight.shape[2] % 16 == 0)
+    (codes, token), y, a.group_list_type = per_token(real(x), int8), np.full((len(x), weight.shape[1]), np.nan), 0
+    for index, rows in enumerate(row_ranges(npu, a, len(x), len(weight))):
+        y[rows] = real(codes)[rows] @ real(weight[index]).T * real(scale[index]) * real(token)[rows, None]
+    return tensor(y, float16)
+
+
+@operator(
+    "weight_assist_matrix", "group_list_type", "dequant_mode", "quant_mode", "quant_dtype", "x_dtype", "weight_dtype",
+    "weight_scale_dtype", "x_scale_dtype", "dequant_dtype",
+)  # fmt: skip
 def npu_grouped_matmul_swiglu_quant_v2(npu, a):
     x, (weight,), (scale,), (assist,) = a.x, a.weight, a.weight_scale, a.weight_assist_matrix or [None]
     is_int4 = weight.dtype == int32
     npu.require("fused: the chip has it", npu.chip in ("a2", "a3") + ("a5",) * (not is_int4))
-    scales = (int64,) if is_int4 else (float32, *HALF)
-    npu.require("fused: the types", x.dtype == int8 and weight.dtype in (int8, int32) and scale.dtype in scales)
+    kind = TYPES[a.quant_dtype]
+    assert TYPES[a.dequant_dtype] == float32, "only sums in float32 are emulated"
+    if a.dequant_mode == 2:
+        named = (a.quant_mode, a.weight_scale_dtype, a.x_scale_dtype) == (2, E8M0, E8M0)
+        npu.require("fused mx: MX out, and exponents are named", named and kind in (FP8, a.x_dtype))
+        y = mx_products(npu, a, x, a.x_scale, weight, scale)
+        npu.require("fused mx: N is a multiple of 128", y.shape[1] % 128 == 0)
+        return per_block(swiglu(y), kind)
+    assert a.dequant_mode == a.quant_mode == 0, "scales for groups are not emulated"
+    listed = {(int8, int8): (float32, *HALF), (int8, int32): (int64,)}
+    listed |= {(FP8, FP8): (float32, bfloat16)} if npu.chip == "a5" else {}
+    npu.require("fused: the types", scale.dtype in listed.get((x.dtype, weight.dtype), ()) and kind == x.dtype)
     npu.require("fused: token scales are float32 [M]", (a.x_scale.dtype, a.x_scale.shape) == (float32, (len(x),)))
     is_tiled = bool(npu.tiled_as(weight))
     npu.require("fused: int8 weights are NZ, but ND on the A5", is_int4 or is_tiled == (npu.chip != "a5"))
@@ -451,13 +577,14 @@ def npu_grouped_matmul_swiglu_quant_v2(npu, a):
     y = np.full((len(x), outputs), np.nan)
     for index, rows in enumerate(row_ranges(npu, a, len(x), experts)):
         y[rows] = integer_product(real(x)[rows], right[index], scale[index], assist[index] if is_int4 else None)
-    return per_token(swiglu(y * real(a.x_scale)[:, None]), int8)
+    return per_token(swiglu(y * real(a.x_scale)[:, None]), kind)
 
 
 @operator()
 def npu_swiglu(npu, a):
     x = a.self
-    npu.require("swiglu: not on the 310P", npu.chip != "310p")  # the page lists the A2; both engines use it on A3
+    fits = npu.chip != "310p" or (x.dtype != bfloat16 and x.shape[-1] * x.itemsize % 64 == 0)
+    npu.require("swiglu: on the 310P, no bfloat16, and rows of whole 64 bytes", fits)
     npu.require("swiglu: contiguous floats, not empty", x.dtype in (*HALF, float32) and x.is_contiguous() and x.numel())
     npu.require("swiglu: an even last axis", x.shape[-1] % 2 == 0)
     return tensor(swiglu(real(x)), x.dtype)

@@ -20,8 +20,16 @@ from tests.ascend.test_linear import as_the_chip_rounds
 from tests.exported import DIFFUSION, EXPORTED, relative_error
 
 RUNS = [("a2", dtype, name) for name in EXPORTED for dtype in (torch.bfloat16, torch.float16)]
-RUNS += [("a5", torch.bfloat16, name) for name in EXPORTED if re.search("mxfp|fp8_dynamic|fp8_pc_pt|moe_w", name)]
-RUNS += [("310p", torch.float16, name) for name in EXPORTED if re.search("w8a8_static|w8a16|moe_w8a8|awq_int4", name)]
+RUNS += [
+    ("a5", torch.bfloat16, name)
+    for name in EXPORTED
+    if re.search("mxfp|fp8_dynamic|fp8_pc_pt|fp8_block|^fp8/|moe_w", name)
+]
+RUNS += [
+    ("310p", torch.float16, name)
+    for name in EXPORTED
+    if re.search("w8a8_static|w8a8_dynamic|w8a16|moe_w8a8|awq_int4", name)
+]
 
 
 def limits(exported, dtype):
@@ -114,7 +122,7 @@ def test_outputs_meet_the_limits(chip, arch, dtype, name):
         assert relative_error(layer(x), want) < limit, layer_name
 
         _, total = over_two_ranks(weight, x, dtype)
-        if part.kernel.name == "dynamic" and not weight.scheme.transform.spans_input:
+        if part.kernel.name in ("dynamic", "block") and not weight.scheme.transform.spans_input:
             want = by_slices(weight, x)
         assert relative_error(total, want) < limit, f"{layer_name} over two ranks"
 

@@ -7,6 +7,8 @@ import torch
 
 from mixedq.cli import main
 
+ON_AN_A5 = ("grouped_fp8", "grouped_block", "grouped_mx", "grouped_fp4")
+
 
 @pytest.fixture
 def command(monkeypatch, capsys):
@@ -26,14 +28,17 @@ def command(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arch", "kernels"),
     [
-        ("a2", {"dynamic", "grouped", "grouped_weight_only"}),
-        pytest.param("a5", {"dynamic", "mx", "grouped", "grouped_weight_only"}, marks=pytest.mark.full),
+        ("a2", {"grouped_weight_only"}),
+        pytest.param("a5", {"block", "mx", "grouped_weight_only", *ON_AN_A5}, marks=pytest.mark.full),
         pytest.param("310p", set(), marks=pytest.mark.full),
     ],
 )
 def test_selftest_passes_on_every_kernel(chip, command, arch, kernels):
     chip(arch)
-    assert command("selftest") == (f"ascend:{arch}", kernels | {"static", "weight_only", "expand"})
+    assert command("selftest") == (
+        f"ascend:{arch}",
+        kernels | {"static", "dynamic", "weight_only", "grouped", "expand"},
+    )
 
 
 def test_bench_times_the_kernels_beside_float(chip, command, monkeypatch):

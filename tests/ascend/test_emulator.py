@@ -31,6 +31,9 @@ def calls():
     token, codes = ones(float32, 4), ones(int8, 4, 64)
     mx = {"scale": ones(uint8, 1, 32, 2), "pertoken_scale": ones(uint8, 4, 1, 2), "output_dtype": bfloat16}
     mx |= {"scale_dtype": E8M0, "pertoken_scale_dtype": E8M0, "x1": ones(FP8, 4, 64)}
+    fp8, exponents = ones(FP8, 4, 64), ones(uint8, 2, 128, 1, 2).transpose(1, 2)
+    grouped_mx = grouped | {"x": [fp8], "per_token_scale": [mx["pertoken_scale"]], "output_dtype": bfloat16}
+    grouped_mx["per_token_scale_dtype"] = E8M0
     return {
         "cast": ("npu_format_cast", {"self": codes, "acl_format": 29}),
         "int4pack": ("npu_convert_weight_to_int4pack", {"weight": ones(int32, 8, 8)}),
@@ -81,6 +84,26 @@ def calls():
             "x": codes, "weight": [nz(ones(int8, 2, 64, 32))], "weight_scale": [ones(float32, 2, 32)],
             "x_scale": token, "group_list": sizes(1, 4),
         }),
+        "mx grouped": ("npu_grouped_matmul", grouped_mx | {
+            "weight": [ones(FP8, 2, 128, 64).mT], "scale": [exponents], "scale_dtype": E8M0,
+        }),
+        "mixed grouped": ("npu_grouped_matmul", grouped_mx | {
+            "weight": [nz(ones(uint8, 2, 128, 32)).mT], "antiquant_scale": [exponents], "weight_dtype": FP4,
+        }),
+        "mx fused": ("npu_grouped_matmul_swiglu_quant_v2", {
+            "x": fp8, "weight": [ones(FP8, 2, 128, 64).mT], "weight_scale": [exponents], "group_list": sizes(1, 4),
+            "x_scale": mx["pertoken_scale"], "dequant_mode": 2, "quant_mode": 2, "quant_dtype": FP8,
+            "weight_scale_dtype": E8M0, "x_scale_dtype": E8M0,
+        }),
+        "block_quant": ("npu_dynamic_block_quant", {"x": ones(float16, 4, 130), "dst_type": FP8}),
+        "block matmul": ("npu_quant_matmul", {
+            "x1": ones(FP8, 4, 256), "x2": ones(FP8, 130, 256).T, "scale": ones(float32, 2, 2).T,
+            "pertoken_scale": ones(float32, 4, 2), "output_dtype": bfloat16, "group_sizes": [1, 128, 128],
+        }),
+        "grouped_dequant": ("npu_quant_grouped_matmul_dequant", {
+            "x": ones(float16, 4, 64), "quantized_weight": ones(int8, 2, 32, 64), "weight_scale": ones(float32, 2, 32),
+            "group_list": sizes(1, 4),
+        }),
         "swiglu": ("npu_swiglu", {"self": ones(float16, 4, 8)}),
         "swiglu_quant": ("npu_dequant_swiglu_quant", {"x": ones(float16, 4, 8), "quant_mode": 1}),
     }  # fmt: skip
@@ -107,18 +130,27 @@ CASES = [
     ("quantize: scales have the input's type", "quantize", {"scales": ones(float32, 12)}),
     ("quantize: one scale, or one for each input", "quantize", {"scales": ones(float16, 4)}),
     ("quantize: zero points are like the scales", "quantize", {"zero_points": ones(int8, 12)}),
-    ("dynamic_quant: not on the 310P", "dynamic_quant", {}, "310p"),
+    ("dynamic_quant: on the 310P, float16 in multiples of 32 to int8", "dynamic_quant", {}, "310p"),
     ("dynamic_quant: 16-bit input of two or more dimensions", "dynamic_quant", {"input": ones(float32, 4, 8)}),
     ("dynamic_quant: the chip has the type", "dynamic_quant", {"dst_type": FP8}),
     ("dynamic_quant: int4 in multiples of 8", "dynamic_quant", {"dst_type": torch.quint4x2}),
-    ("kronecker: A2 and A3", "kronecker", {}, "a5"),
+    ("kronecker: not on the 310P", "kronecker", {}, "310p"),
     ("kronecker: one 16-bit type", "kronecker", {"kronecker_p1": ones(bfloat16, 2, 2)}),
     ("kronecker: [M, a, b] with matrices [a, a] and [b, b]", "kronecker", {"x": ones(float16, 4, 16)}),
     ("kronecker: b is a multiple of 8", "kronecker", {
         "x": ones(float16, 4, 2, 4), "kronecker_p2": ones(float16, 4, 4),
     }),
     ("kronecker: the ratio is in (0, 1]", "kronecker", {"clip_ratio": 1.1}),
-    ("kronecker: to int32", "kronecker", {"dst_dtype": int8}),
+    ("kronecker: a and b are at most 256", "kronecker", {
+        "x": ones(float16, 4, 2, 264), "kronecker_p2": ones(float16, 264, 264),
+    }),
+    ("kronecker: to int32, or FP4 on the A5", "kronecker", {"dst_dtype": FP4}),
+    ("kronecker: to int32, or FP4 on the A5", "kronecker", {}, "a5"),
+    ("block_quant: FP8 on the A5", "block_quant", {}, "a3"),
+    ("block_quant: a 16-bit matrix", "block_quant", {"x": ones(float32, 4, 128)}),
+    ("matmul: FP8 blocks are [1, 128, 128]", "block matmul", {"group_sizes": [1, 1, 128]}),
+    ("blocks: a scale for each", "block matmul", {"scale": ones(float32, 130, 2).T}),
+    ("blocks: scales lie as the weight does", "block matmul", {"scale": ones(float32, 2, 2)}),
     ("kronecker: at most 32768 tokens", "kronecker", {"x": ones(float16, 32769, 2, 8)}),
     ("mx_quant: A5", "mx_quant", {}, "a3"),
     ("mx_quant: float input", "mx_quant", {"input": ones(float32, 4, 16)}),
@@ -137,7 +169,7 @@ CASES = [
             ("matmul", {"scale": ones(float16, 32), "pertoken_scale": ones(float32, 4)}),
             ("matmul", {"bias": ones(float16, 32)}),
             ("matmul", {"bias": ones(bfloat16, 32), "pertoken_scale": ones(float32, 4)}),
-            ("matmul", {"pertoken_scale": ones(float32, 4)}, "310p"),
+            ("matmul", {"pertoken_scale": ones(float32, 4), "bias": ones(float16, 32)}, "310p"),
             ("matmul", {"output_dtype": bfloat16}, "310p"),
             ("int4 matmul", {"pertoken_scale": ones(float32, 4), "bias": ones(float32, 32)}),
             ("int4 matmul", {}, "a5"),
@@ -176,7 +208,8 @@ CASES = [
     ("weight_quant: the bias is contiguous [N]", "weight_quant", {"bias": ones(float16, 64)[::2]}),
     ("routing: the input's type", "routing", {"x": ones(bfloat16, 4, 8)}, "310p"),
     ("routing: int32 ids [M, k]", "routing", {"expert_idx": ones(int64, 4, 2)}),
-    ("routing: the 310P does not quantize", "routing", {"quant_mode": 1}, "310p"),
+    ("routing: the chip quantizes to the type", "routing", {"quant_mode": 1}, "310p"),
+    ("routing: the chip quantizes to the type", "routing", {"quant_mode": 3}),
     ("routing: a range within at most 10240 experts", "routing", {"active_expert_range": [0, 3]}),
     ("routing: ids name experts", "routing", {"expert_idx": ones(int32, 4, 2) * 2}),
     ("finalize: not on the 310P", "finalize", {}, "310p"),
@@ -222,6 +255,38 @@ CASES = [
         "scale": [ones(int64, 2, 3, 32)],
     }),
     ("grouped: the assist term is [E, N]", "int4 grouped", {"bias": [ones(float32, 2, 32, 16)]}),
+    ("grouped: int8 by int4 reads the list as counts", "int4 grouped", {
+        "group_list": sizes(1, 4), "group_list_type": 0,
+    }),
+    ("grouped: int8 by int4 has at most 18432 inputs", "int4 grouped", {
+        "x": [ones(int8, 4, 18688)], "weight": [ones(int32, 2, 18688, 4)],
+    }),
+    ("grouped mx: FP4 by wider types has antiquant scales", "mixed grouped", {"weight_dtype": None}),
+    ("grouped mx: exponents are named, and the output has 16 bits", "mx grouped", {"scale_dtype": None}),
+    ("grouped mx: x_dtype names only FP4", "mixed grouped", {"x_dtype": FP8}),
+    ("grouped mx: A5", "mx grouped", {}, "a3"),
+    ("grouped mx: the types", "mx grouped", {"weight": [ones(int8, 2, 128, 64).mT]}),
+    ("grouped mx: inner axes agree", "mx grouped", {"x": [ones(FP8, 4, 32)]}),
+    ("grouped mx: FP4 by wider types is NZ in multiples of 64, transposed only for FP8", "mixed grouped", {
+        "weight": [ones(uint8, 2, 128, 32).mT],
+    }),
+    ("grouped mx: the scales' shapes", "mx grouped", {"per_token_scale": [ones(uint8, 4, 2)]}),
+    ("grouped mx: scales lie as the weight does", "mx grouped", {
+        "x": [ones(FP8, 4, 128)], "weight": [ones(FP8, 2, 128, 128).mT], "scale": [ones(uint8, 2, 2, 128, 2)],
+        "per_token_scale": [ones(uint8, 4, 2, 2)],
+    }),
+    ("grouped_dequant: the 310P", "grouped_dequant", {}, "a2"),
+    ("grouped_dequant: the types", "grouped_dequant", {"weight_scale": ones(float16, 2, 32)}),
+    ("grouped_dequant: [M, K] by [E, N, K], with scales [E, N]", "grouped_dequant", {
+        "quantized_weight": ones(int8, 2, 64, 32),
+    }),
+    ("grouped_dequant: N and K are multiples of 16", "grouped_dequant", {
+        "x": ones(float16, 4, 8), "quantized_weight": ones(int8, 2, 32, 8),
+    }),
+    ("fused mx: MX out, and exponents are named", "mx fused", {"quant_dtype": FP4}),
+    ("fused mx: N is a multiple of 128", "mx fused", {
+        "weight": [ones(FP8, 2, 64, 64).mT], "weight_scale": [ones(uint8, 2, 1, 64, 2)],
+    }),
     ("fused: the chip has it", "fused", {}, "310p"),
     ("fused: the types", "fused", {"weight_scale": [ones(int64, 2, 32)]}),
     ("fused: token scales are float32 [M]", "fused", {"x_scale": ones(float16, 4)}),
@@ -234,7 +299,7 @@ CASES = [
     }),
     ("fused: scales are [E, N]", "fused", {"weight_scale": [ones(float32, 2, 1, 32)]}),
     ("fused: int4 alone has an assist term, float32 [E, N]", "fused", {"weight_assist_matrix": [ones(float32, 2, 32)]}),
-    ("swiglu: not on the 310P", "swiglu", {}, "310p"),
+    ("swiglu: on the 310P, no bfloat16, and rows of whole 64 bytes", "swiglu", {}, "310p"),
     ("swiglu: contiguous floats, not empty", "swiglu", {"self": ones(float16, 8, 4).T}),
     ("swiglu: an even last axis", "swiglu", {"self": ones(float16, 4, 7)}),
     ("swiglu_quant: not on the 310P", "swiglu_quant", {}, "310p"),
@@ -265,7 +330,7 @@ def test_every_rule_has_a_case():
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
 def test_a_call_that_breaks_a_rule_is_refused(chip, case):
     rule, form, changes, *arch = case
-    start(chip, "a5" if form.startswith(("mx", "mixed")) else "a2")
+    start(chip, "a5" if form.startswith(("mx", "mixed", "block")) else "310p" if form == "grouped_dequant" else "a2")
     call(form)
     if arch:
         start(chip, *arch)
@@ -324,3 +389,12 @@ def test_the_formulas_on_numbers_worked_by_hand(chip):
     assert (codes.tolist(), exponents.tolist()) == ([[0xD7, 0x31]], [[[128, 0]]])
     codes, exponents = npu.npu_dynamic_mx_quant(half(1.9, 17 / 256, 19 / 256), dst_type=FP8)
     assert (codes.float().tolist(), exponents.tolist()) == ([[448, 16, 20]], [[[119, 0]]])
+    assert call("mx grouped", scale=[ones(uint8, 2, 1, 128, 2) * 254])[0].unique().item() == 64 * 2.0 ** (127 - 126)
+    codes, scales = npu.npu_dynamic_block_quant(torch.cat([half(896, 34)] * 64 + [half(7)], 1), dst_type=FP8)
+    assert (codes[0, -3:].float().tolist(), scales.tolist()) == ([448, 16, 448], [[2, 1 / 64]])
+    y = call("block matmul", scale=torch.tensor([[1.0, 2], [4, 8]]).T)
+    assert (y[0, 127], y[0, 128]) == (128 * (1 + 2), 128 * (4 + 8))
+
+    start(chip, "310p")
+    y = call("grouped_dequant", weight_scale=torch.tensor([[1.0], [3]]).repeat(1, 32))
+    assert y[:, 0].tolist() == [64, 192, 192, 192]

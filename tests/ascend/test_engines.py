@@ -6,8 +6,10 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.engines.harness import VENVS, distance, environment
+from tests.engines.models import IDS, tiny
 from tests.exported import EXPORTED
 
 
@@ -36,20 +38,40 @@ VLLM_MODELS = {
     "expert parallel": ("modelslim/moe_w8a8", {"ranks": 2, "enable_expert_parallel": True}),
     "float experts": ("modelslim/moe_w8a8", {"recipe": "*.experts=FLOAT"}),
 }
+# Every scheme that an engine runs on Ascend and mixedq reads. Those of SGLang come with its kernel's class.
 SGLANG_LINEAR = {
     "W8A8": "NPUW8A8Int8LinearMethod",
     "W8A8_DYNAMIC": "NPUW8A8Int8DynamicLinearMethod",
     "W4A4_DYNAMIC": "NPU_W4A4DynamicLinearMethod",
+    "AWQ": "AWQAscendLinearKernel",
+    "GPTQ4": "GPTQLinearAscendKernel",
+    "GPTQ8": "GPTQLinearAscendKernel",
     "W8A8_MXFP8": "NPUMXFP8LinearMethod",
     "W4A4_MXFP4": "NPUSingleLevelMXFP4OfflineLinearMethod",
     "W4A8_MXFP": "NPUMXFP4W4A8OfflineLinearMethod",
+    "FP8_BLOCK": None,
+    "FP8_UE8M0": None,
 }
 SGLANG_EXPERTS = {
-    "W8A8_DYNAMIC": {"method": "NPUW8A8Int8MoEMethod"},
-    "W4A8_CHANNEL": {"method": "NPUW4A8Int8MoEMethod", "is_per_channel_weight": True},
-    "W4A4_DYNAMIC": {"method": "NPUW4A4Int4MoEMethod"},
+    "W8A8_DYNAMIC": "NPUW8A8Int8MoEMethod",
+    "W4A8_CHANNEL": "NPUW4A8Int8MoEMethod",
+    "W4A8_DYNAMIC": "NPUW4A8Int8MoEMethod",
+    "W4A4_DYNAMIC": "NPUW4A4Int4MoEMethod",
+    "W4A16": "NPUWNA16Int4MoEMethod",
+    "W8A8_MXFP8": "NPUMXFP8MoEMethod",
+    "W4A4_MXFP4": "NPUW4A4MXFP4MoEMethod",
+    "W4A8_MXFP": "NPUW4A8MXFP4MoEMethod",
+    "FP4_UE8M0": "NPUW4A8MXFP4MoEMethod",
+    "FP8_BLOCK": "_NPUBlockFp8MoEKernel",
 }
-VLLM_LINEAR = ("W8A8", "W8A8_DYNAMIC", "W4A4_DYNAMIC", "W4A4_FLATQUANT_DYNAMIC", "W8A16", "W4A8_DYNAMIC")
+VLLM_LINEAR = (
+    "W8A8", "W8A8_DYNAMIC", "W4A4_DYNAMIC", "W4A4_FLATQUANT_DYNAMIC", "W8A16", "W4A8_DYNAMIC", "W8A8_MXFP8",
+    "W4A4_MXFP4", "W4A4_MXFP4_FLATQUANT", "W4A8_MXFP", "W8A8FP8_DYNAMIC", "FP8_UE8M0", "W8A8 310p", "W8A8_DYNAMIC 310p",
+)  # fmt: skip
+VLLM_EXPERTS = (
+    "W8A8_DYNAMIC", "W4A8_CHANNEL", "W4A8_DYNAMIC", "W4A16", "W8A8_MXFP8", "W4A4_MXFP4", "W4A8_MXFP", "W4A16_MXFP4",
+    "W8A8FP8_DYNAMIC", "FP4_UE8M0", "W8A8_DYNAMIC 310p",
+)  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +111,12 @@ def vendor_calls(calls):
     return [call for call in calls if call[0].startswith("npu_")]
 
 
+def skeleton(calls):
+    """Routing, products and combining. SwiGLU and the rounding after it may be fused either way."""
+    named = ((name.removesuffix("_swiglu_quant_v2"), operands) for name, operands in without_scales(calls))
+    return [(name, operands) for name, operands in named if "moe" in name or "matmul" in name]
+
+
 def without_scales(calls):
     """Each call's name, and the type, shape and layout of its input and weight."""
     return [(name, operands[: 2 if "matmul" in name else 1]) for name, operands in vendor_calls(calls)]
@@ -107,6 +135,36 @@ def test_vllm_ascend_serves(outcome, name, options):
     assert layers | ({"AscendFusedMoE"} if "moe" in name else set()) <= set(result["classes"])
 
 
+@pytest.mark.parametrize("options", cases({"w8a8": [{}]}, {"two ranks": [{"ranks": 2}], "fp8": [{"name": "fp8/moe"}]}))
+def test_vllm_ascend_serves_experts_on_a_310p(outcome, options):
+    options = {"name": "modelslim/moe_w8a8"} | options
+    result = outcome("vllm_ascend", **serving(chip="310p", **options))
+    check_logits(result["logits"], options["name"])
+    assert {"AscendFusedMoE310", "QuantizedExperts", "AscendUnquantizedEmbeddingMethod310"} <= set(result["classes"])
+
+
+@pytest.mark.full
+def test_vllm_ascend_takes_the_swiglu_limit_from_the_model(outcome):
+    job = serving("modelslim/moe_w8a8", hf_overrides={"swiglu_limit": 0.05})
+    ours, floats = (outcome("vllm_ascend", **job, recipe=recipe)["logits"] for recipe in (None, "*.experts=FLOAT"))
+    exported = EXPORTED["modelslim/moe_w8a8"]
+    assert (
+        distance(ours, torch.tensor(floats)) < exported.logits_limit < distance(ours, exported.expected["logits"]) / 2
+    )
+
+
+def test_float_layers_keep_their_own_biases_in_vllm_ascend_and_gain_modelslims(outcome, tmp_path):
+    model = tiny("qwen3", tmp_path, head_dim=32, attention_bias=True).export(r"1\.mlp\.\w+_proj")
+    added = {}
+    for name, layer in model.model.model.layers[0].mlp.named_modules(prefix="model.layers.0.mlp"):
+        if name.endswith("_proj"):
+            layer.bias = added[f"{name}.bias"] = torch.nn.Parameter(torch.randn(layer.out_features))
+    model.edit(lambda tensors: tensors.update(added))
+    result = outcome("vllm_ascend", task="serve", model=str(model.path), ids=IDS)
+    assert distance(result["logits"], model.logits()) < 0.015  # ModelSlim's limit for bfloat16 with float activations
+    assert result["claimed"] == ["self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"]  # only QKV has its own
+
+
 def test_vllm_ascend_refuses_an_option_that_would_go_wrong(outcome):
     job = serving("modelslim/moe_w8a8", additional_config={"multistream_overlap_gate": True})
     assert "do not support multistream_overlap_gate" in outcome("vllm_ascend", "error", **job)
@@ -117,55 +175,79 @@ def test_sglang_runs_what_deepep_dispatched(outcome, scheme, asked):
     assert outcome("sglang", task="dispatched", scheme=scheme) == [asked, [True, True]]
 
 
-# Where the weight's layout is not the engine's: ours, theirs, and the rules of the pages that theirs breaks.
-DEPARTURES = {
-    ("sglang", "W4A4_DYNAMIC"): ("ND transposed", "ND", []),  # ours is vllm-ascend's
-    ("vllm_ascend", "W8A16"): ("ND transposed", "NZ", ["weight_quant: NZ only in graph mode"]),
-    ("vllm_ascend", "W4A8_DYNAMIC"): ("ND", "NZ", ["weight_quant: NZ only in graph mode"]),
+def compared(outcome, engine, task, case):
+    scheme, _, chip = case.partition(" ")
+    methods, chip = SGLANG_LINEAR if task == "linear" else SGLANG_EXPERTS, chip or ("a5" if "FP" in scheme else "a2")
+    how = {"method": methods[scheme]} if engine == "sglang" else {"model": serving("modelslim/moe_w8a8")["model"]}
+    return outcome(engine, task=task, scheme=scheme, chip=chip, **how)
+
+
+def each(sglang, vllm):
+    """A job of vllm-ascend's takes seconds to start, so only its first two run by default."""
+    slow = (pytest.param("vllm_ascend", case, marks=[pytest.mark.full] * (i > 1)) for i, case in enumerate(vllm))
+    return [*(("sglang", case) for case in sglang), *slow]
+
+
+def check_calls(result, key, summary):
+    """The summaries must be alike but for the listed layouts, and ours must launch no more than theirs."""
+    ours, theirs = summary(result["ours"]), summary(result["theirs"])
+    assert [name for name, _ in ours] == [name for name, _ in theirs]
+    for (name, our), (_, their) in zip(ours, theirs, strict=True):
+        if "matmul" in name and key in OTHER_LAYOUTS:
+            (our_type, _, our_layout), (their_type, _, their_layout) = our.pop(), their.pop()
+            assert (our_type, our_layout, their_layout) == (their_type, *OTHER_LAYOUTS[key])
+        assert our == their
+    assert len(vendor_calls(result["ours"])) <= len(vendor_calls(result["theirs"]))
+    assert len(result["ours"]) <= len(result["theirs"]) + (key in ONE_MORE_FOR_A_BIAS and bool(result["broken"]))
+
+
+# Where the weight's layout is not the engine's: ours, and theirs. Ours is the other engine's, or else the page's.
+OTHER_LAYOUTS = {
+    ("sglang", "linear", "W4A4_DYNAMIC"): ("ND transposed", "ND"),
+    ("vllm_ascend", "linear", "W8A16"): ("ND transposed", "NZ"),
+    ("vllm_ascend", "linear", "W4A8_DYNAMIC"): ("ND", "NZ"),
+    ("vllm_ascend", "linear", "W8A8_MXFP8"): ("ND transposed", "ND"),
+    ("sglang", "experts", "W4A4_MXFP4"): ("ND transposed", "NZ transposed"),
+    ("vllm_ascend", "experts", "W8A8_MXFP8"): ("NZ transposed", "ND transposed"),
+}
+# These engines' calls pass a float bias where the page has none, and we add it afterwards.
+ONE_MORE_FOR_A_BIAS = {("sglang", "linear", "W4A4_DYNAMIC"), ("vllm_ascend", "linear", "W8A8_DYNAMIC 310p")}
+# The rules that the engines' own calls break: always, and with a bias.
+NZ, TABLE = "weight_quant: NZ only in graph mode", "matmul: the types are a row of the chip's table"
+FP8_NAMED = "grouped mx: x_dtype names only FP4"
+TORCHS_E8M0 = "grouped mx: exponents are named, and the output has 16 bits"
+BROKEN = {
+    **dict.fromkeys(ONE_MORE_FOR_A_BIAS, ((), (TABLE,))),
+    ("vllm_ascend", "linear", "W8A16"): ((NZ,), ("weight_quant: the bias is float16, or float32 for bfloat16",)),
+    ("vllm_ascend", "linear", "W4A8_DYNAMIC"): ((NZ,), ()),
+    ("vllm_ascend", "linear", "W4A4_MXFP4_FLATQUANT"): ((), ("mx matmul: the bias",)),
+    ("vllm_ascend", "linear", "W4A8_MXFP"): ((), ("mx matmul: the bias",)),
+    ("vllm_ascend", "linear", "W8A8 310p"): (("matmul: 64-bit scales come from trans_quant_param",), ()),
+    **{("sglang", "experts", case): ((FP8_NAMED,), ()) for case in ("W4A8_MXFP", "FP4_UE8M0")},
+    **{("vllm_ascend", "experts", case): ((FP8_NAMED, TORCHS_E8M0), ()) for case in ("W4A8_MXFP", "FP4_UE8M0")},
 }
 
 
-@pytest.mark.parametrize(
-    ("engine", "scheme"), [*(("sglang", s) for s in SGLANG_LINEAR), *(("vllm_ascend", s) for s in VLLM_LINEAR)]
-)
-def test_linear_calls_match_the_engines(outcome, engine, scheme):
-    how = {"method": SGLANG_LINEAR[scheme]} if engine == "sglang" else {"model": serving("modelslim/moe_w8a8")["model"]}
-    result = outcome(engine, task="linear", scheme=scheme, chip="a5" if "MX" in scheme else "a2", **how)
-    ours, theirs = without_scales(result["ours"]), without_scales(result["theirs"])
-    assert result["distance"] < 0.006
-    assert len(result["ours"]) <= len(result["theirs"])
-    our_weight, their_weight = ours[-1][1].pop(), theirs[-1][1].pop()
-    assert ours == theirs
-    if departure := DEPARTURES.get((engine, scheme)):
-        assert (our_weight[0], our_weight[2], their_weight[2], result["broken"]) == (their_weight[0], *departure)
-    else:
-        assert (our_weight, result["broken"]) == (their_weight, [])
+@pytest.mark.parametrize(("engine", "case"), each(SGLANG_LINEAR, VLLM_LINEAR))
+def test_linear_calls_match_the_engines(outcome, engine, case):
+    key, (plain, biased) = (engine, "linear", case), compared(outcome, engine, "linear", case)
+    always, with_bias = BROKEN.get(key, ((), ()))
+    for result, broken in ((plain, always), (biased, always + with_bias)):
+        check_calls(result, key, without_scales)
+        assert result["broken"] == sorted(broken)
+    drops_bias = key == ("vllm_ascend", "linear", "W4A8_DYNAMIC")
+    assert (plain["distance"] < 0.006, biased["distance"] < 0.006) == (True, not drops_bias)
 
 
-def check_experts(ours, theirs):
-    """Routing, products and combining must be alike. SwiGLU and the rounding after it may be fused either way."""
-
-    def skeleton(calls):
-        named = ((name.removesuffix("_swiglu_quant_v2"), operands) for name, operands in without_scales(calls))
-        return [(name, operands) for name, operands in named if "moe" in name or "matmul" in name]
-
-    assert len(vendor_calls(ours)) <= len(vendor_calls(theirs))
-    assert len(ours) <= len(theirs)
-    assert skeleton(ours) == skeleton(theirs)
-    assert len(skeleton(ours)) == 4
-
-
-@pytest.mark.parametrize("scheme", SGLANG_EXPERTS)
-def test_expert_calls_match_sglang(outcome, scheme):
-    result = outcome("sglang", task="experts", scheme=scheme, **SGLANG_EXPERTS[scheme])
-    check_experts(result["ours"], result["theirs"])
-    assert (result["broken"], result["distance"] < 0.02) == ([], True)
+@pytest.mark.parametrize(("engine", "case"), each(SGLANG_EXPERTS, VLLM_EXPERTS))
+def test_expert_calls_match_the_engines(outcome, engine, case):
+    key, result = (engine, "experts", case), compared(outcome, engine, "experts", case)
+    check_calls(result, key, skeleton)
+    assert len(skeleton(result["ours"])) == 4
+    assert (result["broken"], result["distance"] < 0.02) == (sorted(BROKEN.get(key, [()])[0]), True)
 
 
 @pytest.mark.parametrize("kind", ["w8a8", pytest.param("w4a8", marks=pytest.mark.full)])
-def test_expert_calls_match_vllm_ascend(outcome, kind):
-    ours, theirs = (
-        outcome("vllm_ascend", **serving(f"modelslim/moe_{kind}", quantization=name)) for name in ("mixedq", "ascend")
-    )
-    check_experts(ours["calls"], theirs["calls"])
-    check_logits(theirs["logits"], f"modelslim/moe_{kind}")  # the emulator is right for their code too
+def test_the_built_in_method_of_vllm_ascend_is_right_on_the_emulator(outcome, kind):
+    name = f"modelslim/moe_{kind}"
+    check_logits(outcome("vllm_ascend", **serving(name, quantization="ascend"))["logits"], name)

@@ -7,13 +7,16 @@ import pytest
 import torch
 
 from mixedq.backends.ascend import expand
+from mixedq.backends.ascend.inputs import Codes
 from mixedq.backends.samples import random_expert, random_inputs, random_routing
-from mixedq.engines.ascend import run_dispatched, takes_int8
+from mixedq.engines.ascend import dispatched_codes, run_dispatched
 from mixedq.layers import QuantizedExperts
 from mixedq.recipe import parse_scheme
 from mixedq.reports import report
 from mixedq.schemes import FLOAT, Expert, Gating, MoEScheme, linear_scheme, mix, registry
 from tests.ascend.emulator import Trace
+from tests.ascend.peers import UE8M0, exported
+from tests.ascend.test_linear import by_the_ocp_rule
 from tests.exported import relative_error
 
 W8A8, W4A8, W4A4 = (parse_scheme(f"{family}:channel:plain") for family in ("W8A8", "W4A8", "W4A4"))
@@ -22,6 +25,9 @@ UNIFORM = {name: scheme for name, scheme in registry().items() if not scheme.is_
     "W4A4 per channel": W4A4,
     "W4A8 with zero points": linear_scheme("W4A8_DYNAMIC").with_weight(zero=torch.int8),
     "W8A16 in groups": linear_scheme("W8A16").with_weight(group=32),
+    "ue8m0 blocks": UE8M0,
+    "MXFP4 by ue8m0 blocks": replace(linear_scheme("W4A8_MXFP"), activation=UE8M0.activation),
+    "rotated MXFP8": linear_scheme("MXFP8").with_transform(hadamard=32),
     "AWQ": linear_scheme("W4A16").with_transform(smooth=True),
     "smoothed W8A8": W8A8.with_transform(smooth=True),
     **{f"recipe {family}": parse_scheme(family) for family in ("W8A8", "W4A8", "W4A4")},
@@ -29,24 +35,28 @@ UNIFORM = {name: scheme for name, scheme in registry().items() if not scheme.is_
 SCHEMES = {name: MoEScheme(*[scheme] * 3) for name, scheme in UNIFORM.items()} | {
     "W4A8 then W8A8": MoEScheme(W4A8, W4A8, W8A8),
     "W4A4 then W8A8": MoEScheme(W4A4, W4A4, W8A8),
+    "MXFP4 then MXFP8": MoEScheme(*[linear_scheme("MXFP4")] * 2, linear_scheme("MXFP8")),
     "W8A8 then float": MoEScheme(W8A8, W8A8, FLOAT),
     "gate and up differ": MoEScheme(W8A8, linear_scheme("W4A16"), W8A8),
     "not gated": MoEScheme(None, W8A8, W8A8),
 }
 ROUTE, FUSED, MATMUL = "npu_moe_init_routing_v2", "npu_grouped_matmul_swiglu_quant_v2", "npu_grouped_matmul"
 QUANTIZE, COMBINE = "npu_dynamic_quant", "npu_moe_finalize_routing"
+BLOCKS, ROUNDING = "npu_dynamic_block_quant", "npu_quant_grouped_matmul_dequant"
 
 
 def make(name, count=4, hidden=128, width=64, bias=False):
-    return [random_expert(SCHEMES[name], hidden, width, bias, seed) for seed in range(count)]
+    return [random_expert(SCHEMES[name], hidden, width, bias, seed).map(exported) for seed in range(count)]
 
 
 def as_the_chip_rounds(expert, matrices):
     """The expert without the activation rounding of the projections that run weight-only."""
 
     def kept(weight, name):
-        if weight is None or (matrices.get(name) or matrices["w13"]).quantizes:
-            return weight
+        if weight is None:
+            return None
+        if (matrix := matrices.get(name) or matrices["w13"]).quantizes:
+            return by_the_ocp_rule(weight, ties_away=False) if matrix.codes in (Codes.MXFP8, Codes.MXFP4) else weight
         return replace(weight, scheme=FLOAT, codes=weight.to_float()[0], smooth=None)
 
     return Expert(kept(expert.gate, "w1"), kept(expert.up, "w3"), kept(expert.down, "w2"))
@@ -90,7 +100,7 @@ def test_every_scheme_on_every_chip(chip, arch, dtype, name):
     chip(arch)
     for bias in (False, True):
         layer = check(make(name, bias=bias), dtype)
-        assert layer.parts[0].kernel.name in ("grouped", "grouped_weight_only", "expand")
+        assert layer.parts[0].kernel.name not in ("loop", "reference")
         assert not {"_local_scalar_dense", "nonzero", "_unique2"} & set(traced(layer).names)
     x, routing = random_inputs(3, 128, dtype), random_routing(3, 4, 2)
     assert relative_error(deepcopy(layer)(x, *routing), layer(x, *routing)) < 0.001
@@ -113,6 +123,28 @@ def test_the_operators_that_run(chip, name, calls):
     assert [name for name in names if name.startswith("npu") or name == "mm"] == calls
 
 
+@pytest.mark.parametrize(
+    ("arch", "name", "kernel", "calls"),
+    [
+        ("a5", "FP8_DYNAMIC", "grouped_fp8", [QUANTIZE, FUSED, MATMUL, COMBINE]),
+        ("a5", "FP8_BLOCK", "grouped_block", [BLOCKS, MATMUL, "npu_swiglu", BLOCKS, MATMUL, COMBINE]),
+        *(("a5", name, "grouped_mx", [FUSED, MATMUL, COMBINE]) for name in UNIFORM if "ue8m0" in name),
+        *(("a5", name, "grouped_mx", [FUSED, MATMUL, COMBINE]) for name in ("MXFP8", "W4A8_MXFP")),
+        ("a5", "MXFP4", "grouped_mx", ["npu_dynamic_mx_quant", FUSED, MATMUL, COMBINE]),
+        ("a5", "W4A16_MXFP4", "grouped_fp4", [MATMUL, "npu_swiglu", MATMUL, COMBINE]),
+        ("310p", "W8A8_DYNAMIC", "grouped", [ROUNDING, "npu_swiglu", ROUNDING]),
+    ],
+)
+def test_the_operators_that_only_one_chip_has(chip, arch, name, kernel, calls):
+    chip(arch)
+    experts = make(name, hidden=256, width=256)
+    layer = check(experts, torch.float16)
+    assert layer.parts[0].kernel.name == kernel
+    assert [name for name in traced(layer).names if name.startswith("npu")] == [ROUTE, *calls]
+    for role, weight in experts[3].projections.items():
+        assert torch.equal(layer.unpack()[f"3.{role}"].dequantize(), weight.dequantize())
+
+
 def test_experts_too_wide_to_fuse(chip):
     chip("a2")
     layer = check(make("W8A8_DYNAMIC", hidden=32, width=5152), tokens=(2,))
@@ -123,6 +155,13 @@ def test_experts_too_wide_to_fuse(chip):
 @pytest.mark.parametrize(("count", "hidden", "width"), [(1, 128, 64), (3, 72, 40), (3, 70, 33)])
 def test_awkward_shapes(chip, name, count, hidden, width):
     chip("a2")
+    assert check(make(name, count, hidden, width)).parts[0].kernel.name not in ("loop", "reference")
+
+
+@pytest.mark.parametrize("name", ["MXFP8", "MXFP4", "W4A8_MXFP", "W4A16_MXFP4", "FP8_DYNAMIC", "ue8m0 blocks"])
+@pytest.mark.parametrize(("count", "hidden", "width"), [(1, 128, 64), (3, 192, 96), (3, 70, 33)])
+def test_awkward_shapes_on_an_a5(chip, name, count, hidden, width):
+    chip("a5")
     assert check(make(name, count, hidden, width)).parts[0].kernel.name not in ("loop", "reference")
 
 
@@ -161,7 +200,7 @@ def test_the_report_says_what_stays_float(chip):
     assert (wholly.kernel, wholly.notes) == ("grouped_weight_only", ("activations stay float",))
 
 
-@pytest.mark.parametrize("names", ["W8A8_DYNAMIC", "recipe W8A8", "FP8_BLOCK", "W4A8_DYNAMIC+W4A16"])
+@pytest.mark.parametrize("names", ["W8A8_DYNAMIC", "recipe W8A8", "FP8_BLOCK", "W4A8_DYNAMIC", "W4A8_DYNAMIC+W4A16"])
 @pytest.mark.parametrize("cumulative", [False, True])
 def test_dispatched_rows_get_no_routing_weight(chip, names, cumulative):
     chip("a2")
@@ -172,9 +211,20 @@ def test_dispatched_rows_get_no_routing_weight(chip, names, cumulative):
     sizes = counts.cumsum(0) if cumulative else counts
     assert torch.equal(run_dispatched(layer, x, None, sizes, cumulative), want)
     assert run_dispatched(layer, x[:0], None, sizes * 0, cumulative).shape == (0, 128)
-    assert takes_int8(layer) == (names == "W8A8_DYNAMIC")
+    assert dispatched_codes(layer) is (Codes.INT8 if names in ("W8A8_DYNAMIC", "W4A8_DYNAMIC") else None)
     got = run_dispatched(layer, *torch.ops.npu.npu_dynamic_quant(x), sizes, cumulative)
-    assert relative_error(got, want) <= (0 if takes_int8(layer) else 0.04)
+    assert relative_error(got, want) <= (0 if dispatched_codes(layer) else 0.04)
+
+
+@pytest.mark.parametrize(("name", "codes"), [("MXFP8", Codes.MXFP8), ("W8A8_DYNAMIC", Codes.INT8), ("W4A16", None)])
+@pytest.mark.parametrize("sent", [Codes.INT8, Codes.MXFP8, Codes.FP8_BLOCKS])
+def test_rows_may_come_in_another_type_than_was_asked_for(chip, name, codes, sent):
+    chip("a5")
+    layer = QuantizedExperts.of(*make(name, hidden=256), dtype=torch.bfloat16)
+    x, counts = random_inputs(7, 256, torch.bfloat16), torch.tensor([2, 0, 4, 1])
+    assert dispatched_codes(layer) is codes
+    got, want = run_dispatched(layer, *sent.quantize(x), counts), run_dispatched(layer, x, None, counts)
+    assert relative_error(got, want) <= (0 if sent is codes else 0.1)  # FP8 rounds each input by up to 6%
 
 
 def test_rows_that_a_dispatcher_left_unfilled_do_not_spread(chip):

@@ -11,19 +11,19 @@ import torch
 from mixedq.backends import backend_for, backend_for_target
 from mixedq.backends.ascend import expand
 from mixedq.backends.kernel import Rounding
-from mixedq.backends.samples import random_inputs, random_weight
+from mixedq.backends.samples import random_inputs
+from mixedq.backends.samples import random_weight as random_rows
 from mixedq.layers import QuantizedLinear
 from mixedq.recipe import parse_scheme
 from mixedq.schemes import E2M1, Rule, linear_scheme, registry
 from tests.ascend.emulator import Trace
+from tests.ascend.peers import FLATQUANT, STATIC, UE8M0, W4A4, exported, stored
 from tests.exported import relative_error
+from tests.formats.building import modelslim_layer
 
 DOCS = Path(__file__).parents[2] / "docs/ascend.md"
 CHIPS = ("a2", "a3", "a5", "310p")
 LIMITS = {torch.bfloat16: 0.006, torch.float16: 0.001, torch.float32: 0.006}
-STATIC = linear_scheme("W8A8_STATIC").with_activation(zero_point=True)
-W4A4 = parse_scheme("W4A4:channel:plain")
-FLATQUANT = W4A4.with_activation(rule=Rule.CLIPPED).with_transform(kronecker=True)
 SCHEMES = {name: scheme for name, scheme in registry().items() if not scheme.is_float} | {
     "static with zero point": STATIC,
     "static, smoothed": STATIC.with_transform(smooth=True),
@@ -36,6 +36,8 @@ SCHEMES = {name: scheme for name, scheme in registry().items() if not scheme.is_
     "recipe W8A8": parse_scheme("W8A8"),
     "recipe W4A4": parse_scheme("W4A4"),
     "QuaRot": linear_scheme("W8A8_DYNAMIC").with_transform(kronecker=True),
+    "ue8m0 blocks": UE8M0,
+    "MXFP4 with FlatQuant": linear_scheme("MXFP4").with_transform(kronecker=True),
     "permuted": linear_scheme("W4A16").with_transform(permutation=True),
     "NVFP4, smoothed": linear_scheme("NVFP4").with_transform(smooth=True),
 }
@@ -43,14 +45,22 @@ DOCUMENTED = re.findall(r"^\| (`.+`) \| `(\w+)` \| `(\w+)` \| `(\w+)` \|$", DOCS
 KERNELS = {name: kernels for names, *kernels in DOCUMENTED for name in re.findall("`(.+?)`", names)}
 
 
+def random_weight(*arguments, **options):
+    return exported(random_rows(*arguments, **options))
+
+
+def by_the_ocp_rule(weight, ties_away):
+    is_fp4 = weight.scheme.activation.number == E2M1
+    rule = {"rule": Rule.POWER_DOWN, "divisor": 4.0 if is_fp4 else 256.0, "ties_away": is_fp4 and ties_away}
+    return replace(weight, scheme=weight.scheme.with_activation(group=32, **rule))
+
+
 def as_the_chip_rounds(weight, part):
     """The weight with the activation rule that its kernel is documented to follow."""
     if part.kernel.rounding(part.problem) is Rounding.NONE:
         return None
     if part.kernel.name == "mx":
-        is_fp4 = weight.scheme.activation.number == E2M1
-        rule = {"rule": Rule.POWER_DOWN, "divisor": 4.0 if is_fp4 else 256.0, "ties_away": is_fp4}
-        return replace(weight, scheme=weight.scheme.with_activation(**rule))
+        return by_the_ocp_rule(weight, ties_away="ratio" not in part.tensors)
     if part.kernel.name == "static" and weight.smooth is None:
         return replace(weight, input_scale=1 / part.tensors["factors"][0].float())
     return weight
@@ -154,6 +164,52 @@ def test_flatquant_is_one_operator(chip, missing):
     with Trace() as trace:
         layer(x)
     assert [name for name in trace.names if name.startswith("npu")] == ["npu_kronecker_quant", "npu_quant_matmul"]
+
+
+def test_mxfp4_flatquant_loads_as_vllm_ascend_has_it_and_is_one_operator(chip, tmp_path):
+    chip("a5")
+    name = "W4A4_MXFP4_FLATQUANT"
+    weight = random_weight(SCHEMES["MXFP4 with FlatQuant"], 64, 256)
+    loaded = modelslim_layer(tmp_path, name, **stored(name, weight, torch.float32))
+    assert torch.equal(loaded.to_float()[0], weight.to_float()[0])
+    layer, x = check(loaded, torch.bfloat16), random_inputs(2, 256, torch.bfloat16)
+    layer.float_activations = False
+    with Trace() as trace:
+        layer(x)
+    assert trace.names == ["npu_kronecker_quant", "npu_quant_matmul"]
+
+
+def test_flatquant_with_a_side_too_long_for_its_operator_gives_way(chip, caplog):
+    chip("a2")
+    weight = replace(random_weight(FLATQUANT, 8, 528), left=torch.eye(2), right=torch.eye(264))
+    assert check(weight, torch.float16).parts[0].kernel.name == "weight_only"
+    assert "up to 256 rows" in caplog.text
+    caplog.clear()
+
+
+@pytest.mark.parametrize(("name", "reason"), [("FP8_BLOCK", "128 outputs share"), ("ue8m0 blocks", "powers of two")])
+def test_block_scales_that_no_operator_takes_are_not_rounded_again(chip, caplog, name, reason):
+    chip("a5")
+    assert check(random_rows(SCHEMES[name], 256, 256), torch.bfloat16).parts[0].kernel.name == "expand"
+    assert reason in caplog.text
+    caplog.clear()
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("a2", torch.bfloat16), ("a2", torch.float16), ("310p", torch.float16)])
+def test_a_static_layer_adds_its_bias_in_the_matmul(chip, arch, dtype):
+    chip(arch)
+    weight = random_weight(STATIC, 64, 256, bias=True)
+    layer, x = QuantizedLinear.of(weight, dtype=dtype), random_inputs(4, 256, dtype)
+    layer.fuse_bias()
+    with Trace() as trace:
+        got = layer.multiply(x, layer.fused_bias)
+    assert trace.names == ["npu_quantize", "npu_quant_matmul"]
+    assert relative_error(got, as_the_chip_rounds(weight, layer.parts[0]).linear(x)) < LIMITS[dtype]
+
+    weight.scales[3] = 1e-12  # a dead output, whose bias is too many steps for an int32
+    layer.load([weight])
+    layer.fuse_bias()
+    assert layer.fused_bias is None
 
 
 def test_flatquant_splits_long_prompts(chip):

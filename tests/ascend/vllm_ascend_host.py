@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from tests.ascend import peers
-from tests.ascend.emulator import WHEELS, Trace, emulate
+from tests.ascend.emulator import WHEELS
 
 FORKS_RANKS = True
 
@@ -56,6 +56,28 @@ def fused_swiglu(x, weight, weight_scale, x_scale, group_list, bias=None, swiglu
     return *fused(x, [weight], [weight_scale], x_scale, group_list, weight_assist_matrix=bias), None
 
 
+def gating_top_k_on_an_a5(x, *, bias, **options):
+    return gating_top_k(x, bias_opt=bias, **options)
+
+
+def gating_top_k_softmax(x, k):
+    weights, ids = x.float().softmax(-1).topk(k)
+    return weights.to(x.dtype), ids.int(), None
+
+
+def routing_on_a_310p(*arguments, **options):
+    """That chip returns its totals unasked, which the meta function does not know."""
+    return torch.ops.npu.npu_moe_init_routing_v2(*arguments, **options, expert_tokens_num_flag=True)
+
+
+def fused_swiglu_v2(swiglu_limit, **options):
+    return torch.ops.npu.npu_grouped_matmul_swiglu_quant_v2(**options)
+
+
+def swiglu_group_quant(x, dst_type, **_):
+    return *torch.ops.npu.npu_dynamic_mx_quant(torch.ops.npu.npu_swiglu(x), dst_type=dst_type), None
+
+
 def attend(layer, *qkv):
     q, k, v = (tensor.view(len(tensor), -1, layer.head_size).transpose(0, 1).float() for tensor in qkv)
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -68,10 +90,15 @@ def start():
     sys.meta_path.insert(0, _Absent())
     torch_npu = sys.modules["torch_npu"]
     vars(torch_npu).update(__path__=[], _C=mock.MagicMock(), npu_rms_norm=rms_norm, npu_add_rms_norm=add_rms_norm)
+    vars(torch_npu).update(
+        npu_moe_gating_top_k=gating_top_k_on_an_a5, npu_moe_gating_top_k_softmax=gating_top_k_softmax
+    )
     torch.npu = mock.MagicMock(Event=mock.MagicMock, Stream=mock.MagicMock, **vars(torch_npu.npu))
     torch.Tensor.npu = lambda tensor: tensor
     vars(torch.ops._C_ascend).update(
         grouped_matmul_swiglu_quant_weight_nz=fused_swiglu,
+        grouped_matmul_swiglu_quant_v2=fused_swiglu_v2,
+        npu_swiglu_group_quant=swiglu_group_quant,
         moe_gating_top_k=gating_top_k,
         npu_moe_init_routing_custom=torch.ops.npu.npu_moe_init_routing_v2,
     )
@@ -109,7 +136,21 @@ def start():
     Platform.device_name = "cpu"  # from here on it names torch devices
 
 
-def _enter(stack, rank, path, model, ranks=1, quantization="mixedq", **options):
+def _switch(device, chip):
+    """vllm-ascend is built for one chip, and was imported as for an A2."""
+    from vllm_ascend import utils
+    from vllm_ascend.device import device_op
+
+    device.chip, device.config.allow_internal_format = chip, True
+    utils._ascend_device_type = utils.AscendDeviceType[{"310p": "_310P"}.get(chip, chip.upper())]
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm_ascend.") and "DeviceOperator" in vars(module):
+            module.DeviceOperator = device_op.get_device_adaptor()
+    if chip == "310p":
+        sys.modules["torch_npu"].npu_moe_init_routing_v2 = routing_on_a_310p
+
+
+def _enter(stack, device, rank, path, model, chip="a2", ranks=1, quantization="mixedq", **options):
     """What vllm-ascend's front end and worker do before a model is loaded."""
     from vllm.config import set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
@@ -119,8 +160,9 @@ def _enter(stack, rank, path, model, ranks=1, quantization="mixedq", **options):
     from vllm_ascend.ascend_config import init_ascend_config
     from vllm_ascend.distributed.parallel_state import init_ascend_model_parallel
 
+    _switch(device, chip)
     config = EngineArgs(
-        model, dtype="bfloat16", quantization=quantization, skip_tokenizer_init=True, enforce_eager=True,
+        model, dtype=peers.dtype_on(device), quantization=quantization, skip_tokenizer_init=True, enforce_eager=True,
         max_model_len=64, tensor_parallel_size=ranks, distributed_executor_backend="mp", **options,
     ).create_engine_config()  # fmt: skip
     config.quant_config = pickle.loads(pickle.dumps(config.quant_config))
@@ -137,38 +179,71 @@ def _enter(stack, rank, path, model, ranks=1, quantization="mixedq", **options):
 
 
 def serve(stack, device, rank, path, ids, recipe=None, **options):
-    """The logits, the classes of the first block's layers, and what its experts launch."""
+    """The logits, the classes of the first block's layers and of the head's method, and which layers are ours."""
     from vllm.model_executor.model_loader import get_model
     from vllm_ascend.ascend_forward_context import set_ascend_forward_context
 
     os.environ.update({"MIXEDQ_RECIPE": recipe} if recipe else {})
-    config = _enter(stack, rank, path, **options)
-    device.config.allow_internal_format = True
+    config = _enter(stack, device, rank, path, **options)
     if options.get("enable_expert_parallel"):  # the dispatcher leaves the rows of other ranks' experts unfilled
         device.tolerated.add("groups: cover all rows")
     model = get_model(vllm_config=config)
     block = model.model.layers[0]
-    with torch.inference_mode():
-        with set_ascend_forward_context(None, config, len(ids)):
-            hidden = model(torch.tensor(ids), torch.arange(len(ids)))
-            logits = model.compute_logits(hidden)
-        with set_ascend_forward_context(None, config, len(ids)), Trace() as trace:
-            if hasattr(block.mlp, "experts"):  # the layer's own call is one opaque operator
-                block.mlp.experts.forward_impl(hidden, block.mlp.gate(hidden)[0])
-    classes = sorted({type(module).__name__ for module in block.modules()})
-    return {"logits": logits.tolist(), "classes": classes, "calls": trace.calls}
+    with torch.inference_mode(), set_ascend_forward_context(None, config, len(ids)):
+        logits = model.compute_logits(model(torch.tensor(ids), torch.arange(len(ids))))
+    classes = sorted({type(module).__name__ for module in (*block.modules(), model.lm_head.quant_method)})
+    claimed = [name for name, module in block.named_modules() if hasattr(module, "mixedq")]
+    return {"logits": logits.tolist(), "classes": classes, "claimed": claimed}
 
 
-def linear(stack, device, rank, path, model, scheme, chip="a2"):
+def _own_scheme(config, chip, scheme, kind):
+    from vllm_ascend._310p.quantization.methods.registry import get_scheme_class as on_a_310p
     from vllm_ascend.quantization.methods import get_scheme_class
 
-    device, config = stack.enter_context(emulate(chip)), _enter(stack, rank, path, model)
-    config.quant_config = SimpleNamespace(
-        quant_description={"version": "1.0.0", "group_size": 32 if "MX" in scheme else 64}
-    )
-    ours, tensors, x = peers.linear(scheme)
-    kernel, layer = get_scheme_class(scheme, "linear")(), peers.holding(tensors, params_dtype=peers.DTYPE, bias=None)
-    if scheme == "W8A16":  # its loader holds these in the model's type
-        layer.weight_scale.data, layer.weight_offset.data = layer.weight_scale.to(x), layer.weight_offset.to(x)
-    kernel.process_weights_after_loading(layer)
-    return peers.compare(device, partial(ours, x), partial(kernel.apply, layer, x))
+    group = 0 if scheme == "W4A8_CHANNEL" else 64 if scheme in ("W4A8_DYNAMIC", "W4A16") else 32
+    config.quant_config = SimpleNamespace(quant_description={"version": "1.0.0", "group_size": group})
+    if scheme.endswith("UE8M0"):  # only DeepSeek-V4 gets these
+        vars(config.model_config.hf_config).update(o_groups=1, o_lora_rank=1)
+        return get_scheme_class("FP8", "ds_linear" if kind == "linear" else "w4a8_moe")({})
+    return (on_a_310p if chip == "310p" else get_scheme_class)(scheme.replace("CHANNEL", "DYNAMIC"), kind)()
+
+
+def linear(stack, device, rank, path, model, scheme, chip):
+    """Without a bias, and with one."""
+    config, results = _enter(stack, device, rank, path, model, chip), []
+    for has_bias in (False, True):
+        (ours, layer, x, bias), kernel = (
+            peers.linear(device, scheme, has_bias),
+            _own_scheme(config, chip, scheme, "linear"),
+        )
+        kernel.process_weights_after_loading(layer)
+        results.append(peers.compare(device, ours, partial(kernel.apply, layer, x, bias)))
+    return results
+
+
+def experts(stack, device, rank, path, model, scheme, chip):
+    """Both methods, through the engine's own selection, dispatcher and combining."""
+    from vllm_ascend.ascend_forward_context import MoECommType, set_ascend_forward_context
+    from vllm_ascend.ops.fused_moe import moe_comm_method, moe_mlp
+
+    from mixedq.engines.ascend.vllm_methods import AscendMoEMethod
+
+    config, count = _enter(stack, device, rank, path, model, chip), peers.EXPERTS
+    moe = SimpleNamespace(experts_per_token=2, num_experts=count, num_local_experts=count)
+    communicator = moe_comm_method.AllGatherCommImpl
+    if chip == "310p":
+        from vllm_ascend._310p.fused_moe.moe_comm_method import AllGatherCommImpl310 as communicator
+    moe_comm_method._MoECommMethods[MoECommType.ALLGATHER] = communicator(moe)
+    moe_mlp.enable_custom_op, moe_mlp.HAS_TRITON = lambda: True, False
+
+    module, tensors, x = peers.experts(device, scheme)
+    tensors |= {f"{name}_packed": tensors[name] for name in ("w13_weight", "w2_weight") if scheme == "W4A16"}
+    layer = peers.holding(tensors, mixedq=module, swiglu_limit=0, tid2eid=None, apply_router_weight_on_input=False)
+    methods = AscendMoEMethod(moe, SimpleNamespace(finish=lambda layer: None), "experts", None, module)
+    methods = methods, _own_scheme(config, chip, scheme, "moe")
+    for method in methods:
+        method.process_weights_after_loading(layer)
+    options = {"top_k": 2, "renormalize": True, "use_grouped_topk": False, "num_experts": count}
+    options |= {"router_logits": x[:, :count].contiguous(), "enable_force_load_balance": False}
+    with set_ascend_forward_context(None, config, len(x)):
+        return peers.compare(device, *(lambda m=m: m.apply(layer, x.clone(), **options).routed_out for m in methods))

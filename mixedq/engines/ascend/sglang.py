@@ -8,9 +8,12 @@ from sglang.srt.layers.moe.moe_runner.base import MoeRunnerCore
 from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.layers.moe.utils import MoeRunnerBackend, get_moe_a2a_backend, get_moe_ascend_ops_config
 
-from mixedq.engines.ascend import run_dispatched, takes_int8
+from mixedq.backends.ascend.inputs import Codes
+from mixedq.engines.ascend import dispatched_codes, run_dispatched
 from mixedq.engines.serving.moe import refuse
 from mixedq.engines.sglang.experts import MixedQMoEMethod
+
+_DISPATCH_TYPES = {None: "bf16", Codes.INT8: "int8", Codes.MXFP8: "mxfp8"}  # "bf16" means as they are
 
 
 class AscendMoEMethod(MixedQMoEMethod):
@@ -31,9 +34,11 @@ class AscendMoEMethod(MixedQMoEMethod):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)
-        dtype = "int8" if takes_int8(layer.mixedq) else "bf16"  # "bf16" means as they are
+        dtype = _DISPATCH_TYPES[dispatched_codes(layer.mixedq)]
         set_dispatch_dtype(layer, dtype)
-        layer.dispatcher.set_quant_config({"dispatcher_output_dtype": dtype})
+        # As under SGLang's own methods, DeepEP sends MXFP8 only in its low-latency mode.
+        normal = {"normal_dispatcher_output_dtype": "bf16"} if dtype == "mxfp8" else {}
+        layer.dispatcher.set_quant_config({"dispatcher_output_dtype": dtype, **normal})
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         if layer.moe_runner_config.apply_router_weight_on_input:  # the runner always weighs the output

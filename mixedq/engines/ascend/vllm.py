@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from inspect import signature
 from typing import Any
 
 import torch
@@ -36,10 +37,25 @@ def _install() -> None:
     hook(base_loader, "initialize_model", _with_norm_biases)
 
 
+@cache
+def _watch_biases() -> None:
+    """vllm-ascend's linear layers lack vLLM's `has_bias`, and make their bias only after they ask for a method."""
+    from vllm_ascend.ops import linear
+
+    for kind in (linear.AscendColumnParallelLinear, linear.AscendRowParallelLinear, linear.AscendReplicatedLinear):
+        hook(kind, "__init__", _with_has_bias)
+
+
+def _with_has_bias(original: Callable[..., Any], layer: Any, *arguments: Any, **options: Any) -> None:
+    layer.has_bias = signature(original).bind(layer, *arguments, **options).arguments.get("bias", True)
+    original(layer, *arguments, **options)
+
+
 def _with_norm_biases(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """vllm-ascend's norm loads a bias itself, and adds it inside its fused operator, if it has the parameter."""
     from mixedq.engines.serving.session import current
 
+    _watch_biases()
     model, session = original(*arguments, **options), current()
     norms: dict[str, Any] = session.audit.biased_norms(model) if session else {}
     for norm in norms.values():
