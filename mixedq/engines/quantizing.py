@@ -18,7 +18,7 @@ from mixedq.layers import ParallelLinear, QuantizedEmbedding, QuantizedExperts, 
 from mixedq.layouts import ExpertsLayout, Layout, LinearLayout
 from mixedq.loader import converted
 from mixedq.recipe import Recipe
-from mixedq.schemes import Expert, LinearScheme, quantize_weight
+from mixedq.schemes import FLOAT, Expert, LinearScheme, Weight
 
 Model = TypeVar("Model")
 
@@ -94,7 +94,7 @@ def quantize_embeddings(model: nn.Module, recipe: Recipe) -> list[str]:
         schemes = (recipe.scheme_for(name, only_if_named=True) for name, _ in tables)
         if (scheme := next(filter(None, schemes), None)) and not scheme.is_float:
             require_values(*tables[0])
-            first = QuantizedEmbedding(quantize_weight(matrix.data, scheme), matrix.dtype)
+            first = QuantizedEmbedding(converted(Weight(FLOAT, matrix.data), scheme), matrix.dtype)
             for name, table in tables:
                 become(table, first.sharing(getattr(table, "embed_scale", None)))
                 done.append(name)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mixedq.backends import backend_for
 from mixedq.backends.base import plain_torch
 from mixedq.config import MixedQConfig
 from mixedq.errors import CheckpointError
@@ -16,7 +17,7 @@ from mixedq.formats.stored import is_finite
 from mixedq.layers import QuantizedExperts, QuantizedLinear, QuantizedModule
 from mixedq.layouts import ExpertsLayout, LinearLayout
 from mixedq.loader.matching import Matcher, Source, misfit
-from mixedq.schemes import Expert, LinearScheme, Weight, quantize_weight
+from mixedq.schemes import Expert, LinearScheme, Weight
 
 
 class Loader(Matcher):
@@ -213,7 +214,8 @@ def converted(weight: Weight, scheme: LinearScheme | None) -> Weight:
     """The weight rounded to another scheme, if there is one."""
     if scheme is None:
         return weight
-    return quantize_weight(weight.codes if weight.scheme.is_float else weight.to_float()[0], scheme, weight.bias)
+    matrix = weight.codes if weight.scheme.is_float else weight.to_float()[0]
+    return backend_for(matrix.device).quantize(matrix, scheme, weight.bias)
 
 
 def pick_rows(weights: list[Weight], rows: Sequence[range] | Tensor | None) -> list[Weight]:

@@ -1,5 +1,6 @@
 """`mixedq.load` and `mixedq.quantize` on Transformers' kinds of model."""
 
+import gc
 import pickle
 from copy import deepcopy
 
@@ -194,3 +195,12 @@ def test_an_id_outside_the_table_raises(index):
     assert isinstance(table, QuantizedEmbedding)
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         table(torch.tensor([index]))
+
+
+def test_loading_leaves_the_collector_as_it_was(tmp_path):
+    language_model().save_pretrained(tmp_path)
+    before, during = gc.get_threshold(), set()
+    load(tmp_path, progress=lambda *_: during.add((gc.isenabled(), gc.get_threshold() > before)))
+    with pytest.raises(mixedq.RecipeError):
+        load(tmp_path, "W8A9")
+    assert during == {(True, True)} and gc.get_threshold() == before

@@ -84,13 +84,14 @@ class Tiny:
 
     def round(self, scheme, layers=PROJECTIONS):
         """Give the model, and not its files, the float weights that a weight-only recipe stands for."""
+        from mixedq.backends import backend_for
         from mixedq.recipe import parse_scheme
-        from mixedq.schemes import quantize_weight
 
+        quantize = backend_for("cpu").quantize  # it breaks a rare tie in another way than torch does
         for name, parameter in list(self.model.named_parameters(remove_duplicate=False)):
             if re.search(rf"({layers})(\.weight)?$", name):
                 matrices = parameter.data.reshape(-1, *parameter.shape[-2:])
-                rounded = [quantize_weight(matrix, parse_scheme(scheme)).to_float()[0] for matrix in matrices]
+                rounded = [quantize(matrix, parse_scheme(scheme)).to_float()[0] for matrix in matrices]
                 owner, _, leaf = name.rpartition(".")
                 weight = torch.nn.Parameter(torch.stack(rounded).reshape(parameter.shape))
                 setattr(self.model.get_submodule(owner), leaf, weight)

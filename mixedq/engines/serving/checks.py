@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,7 @@ class Setting:
     has_fp8_cache: bool = False
     refuses_surplus: bool = False  # the engine does so itself, except for biases
     unchecked: Sequence[str] = ()  # tensors that the user allows to be missing or surplus
-    token: str | bool | None = field(default=None, repr=False)  # for the hub
+    hub: Mapping[str, Any] = field(default_factory=dict, repr=False)  # `token` and `cache_dir`
 
 
 class Audit:

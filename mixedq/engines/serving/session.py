@@ -34,14 +34,12 @@ _BUILDING: ContextVar["Session | None"] = ContextVar("mixedq_session")
 _VISION = {"qkv": "qkv_proj", "wqkv": "qkv_proj", "wo": "proj", "out_proj": "proj"}
 
 
-def open_config(
-    model: str, recipe: str | None, revision: str | None, cache_dir: str | None, token: str | bool | None = None
-) -> MixedQConfig:
+def open_config(model: str, recipe: str | None, revision: str | None, **hub: Any) -> MixedQConfig:
     """A folder without weights passes here, since dummy loading needs none."""
     try:
-        return MixedQConfig.from_pretrained(model, recipe, revision, token, cache_dir=cache_dir)
+        return MixedQConfig.from_pretrained(model, recipe, revision, **hub)
     except CheckpointError:
-        if (checkpoint := Checkpoint(Folder.open(model, revision, token, cache_dir=cache_dir))).infos:
+        if (checkpoint := Checkpoint(Folder.open(model, revision, **hub))).infos:
             raise
         return MixedQConfig(checkpoint, Recipe(recipe) if recipe else None)
 
@@ -147,15 +145,11 @@ class Session:
         model.load_weights = wraps(self._load_floats)(lambda weights: self._load(weights))
         model.mixedq_session = self
 
-    def stream(
-        self, model: str, revision: str | None, cache_dir: str | None, secondary: Stream = ()
-    ) -> WholeCheckpoint:
+    def stream(self, model: str, revision: str | None, secondary: Stream = ()) -> WholeCheckpoint:
         """The checkpoint at a location, which for a reload may be a new one."""
         checkpoint = self.config.checkpoint
         if self.is_loaded or self.setting.is_dummy:
-            checkpoint = MixedQConfig.from_pretrained(
-                model, None, revision, self.setting.token, None, cache_dir
-            ).checkpoint
+            checkpoint = MixedQConfig.from_pretrained(model, None, revision, **self.setting.hub).checkpoint
             self.audit.require_same_layers(checkpoint)
         return WholeCheckpoint(checkpoint, secondary)
 
@@ -168,6 +162,7 @@ class Session:
             raise MixedQError("This load format bypasses mixedq's loader. Use the default one, or dummy.")
         with plain_torch():
             self._fills.pop(layer)()
+            copy_bias(layer)  # so that real weights find the same buffers
         if not self._fills:
             self._loaded()
 
@@ -190,8 +185,6 @@ class Session:
     def _load(self, weights: Stream) -> set[str]:
         with torch.no_grad():
             loaded = self._reload(weights) if self.is_loaded else self._first_load(weights)
-            for layer in self.layers.values():
-                copy_bias(layer)
         own = {parameter for layer in self.layers.values() for parameter in layer.parameters(recurse=False)}
         return {*(loaded or ()), *(name for name, parameter in self.model.named_parameters() if parameter in own)}
 
@@ -216,6 +209,7 @@ class Session:
             tied = f"{HEAD}.weight" if self.config.tied_embedding else None  # trainers send it, files do not hold it
             copies = ((name, tensor.clone()) for name, tensor in weights if name != tied and self.audit.is_here(name))
             loaded = self._pass_on(self.loader.feed(copies), {})
+            self._copy_biases()
         if self._addresses() != before:
             raise MixedQError(
                 "The new weights need other tensors than those that the engine's graphs hold: their zero points, "
@@ -230,6 +224,7 @@ class Session:
         floats = weights.checkpoint.read(filter(self.audit.is_here, self.loader.needed(claimed=False)))
         loaded = self._pass_on(self.loader.feed(floats), reads, weights.secondary)
         self.loader.feed_claimed()
+        self._copy_biases()
         return loaded
 
     def _pass_on(self, floats: Stream, reads: dict[str, bool], secondary: Stream = ()) -> Any:
@@ -269,6 +264,10 @@ class Session:
                 for role, scale in cache_scales(self.config, self.loader.cache_scales, name).items():
                     if (parameter := getattr(layer, role, None)) is not None:
                         getattr(parameter, "weight_loader", Tensor.copy_)(parameter, scale)
+
+    def _copy_biases(self) -> None:
+        for layer in self.layers.values():
+            copy_bias(layer)
 
     def _addresses(self) -> list[int]:
         return [buffer.data_ptr() for layer in self.layers.values() for buffer in layer.mixedq.buffers()]

@@ -61,8 +61,8 @@ def _initialize_model(
 
 def _session(model_config: Any, load_config: Any, quant_config: Any) -> Session:
     settings, is_draft = model_config.hf_config.quantization_config, model_config.is_draft_model
-    recipe = settings.get("recipe")
-    config = open_config(model_config.model_path, recipe, model_config.revision, load_config.download_dir)
+    hub = {"cache_dir": load_config.download_dir}
+    config = open_config(model_config.model_path, settings.get("recipe"), model_config.revision, **hub)
     if not is_draft:
         config.require_work(HOW)
     _unpad(model_config)
@@ -79,6 +79,7 @@ def _session(model_config: Any, load_config: Any, quant_config: Any) -> Session:
         feeds_draft=get_spec().speculative_algorithm not in _SEPARATE_DRAFTS,
         has_fp8_cache=get_model().kv_cache_dtype.startswith("fp8"),
         unchecked=settings.get("unchecked", ()),
+        hub=hub,
     )
     session = Session(config, setting)
     if is_draft and getattr(model_config.hf_text_config, "num_nextn_predict_layers", 0):
@@ -133,14 +134,12 @@ def _get_model_architecture(original: Callable[..., Any], model_config: Any) -> 
 def _get_all_weights(original: Callable[..., Any], loader: Any, model_config: Any, model: Any) -> Any:
     if session := getattr(model, "mixedq_session", None):
         secondary = chain.from_iterable(map(loader._get_weights_iterator, getattr(model, "secondary_weights", ())))
-        return session.stream(
-            model_config.model_path, model_config.revision, loader.load_config.download_dir, secondary
-        )
+        return session.stream(model_config.model_path, model_config.revision, secondary)
     return original(loader, model_config, model)
 
 
 def _get_weights_iterator(original: Callable[..., Any], loader: Any, source: Any, **options: Any) -> Any:
     """An update from disk comes this way."""
     if source.model_config is not None and (session := _SESSIONS.get(source.model_config)):
-        return session.stream(source.model_or_path, source.revision, loader.load_config.download_dir)
+        return session.stream(source.model_or_path, source.revision)
     return original(loader, source, **options)

@@ -13,9 +13,8 @@ HOW = "Set MIXEDQ_RECIPE, for example to W8A8, or give a 'recipe' under quantiza
 class VllmConfig(Answers, QuantizationConfig):
     """The rest of mixedq is imported only once this class is in use."""
 
-    def __init__(self, settings: dict[str, Any] | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.settings = settings or {}
         self.mixedq: Any = None  # the MixedQConfig
         self.location = ""
 
@@ -31,16 +30,14 @@ class VllmConfig(Answers, QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "VllmConfig":
-        return cls(config)
+        return cls()  # the settings stay in the model's config
 
     def open(self, model_config: Any, load_config: Any) -> None:
         """Check the checkpoint and the recipe before any worker starts."""
-        from mixedq.engines.serving.session import open_config
+        from mixedq.engines.vllm.loading import open_model
 
-        self.location, recipe = model_config.model, self.settings.get("recipe")
-        self.mixedq = open_config(
-            self.location, recipe, model_config.revision, load_config.download_dir, model_config.hf_token
-        )
+        self.mixedq = open_model(model_config, token=model_config.hf_token, cache_dir=load_config.download_dir)
+        self.location = model_config.model
         self.mixedq.require_work(HOW)
         self.install()
 

@@ -10,7 +10,9 @@ import vllm
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import DefaultModelLoader, base_loader
+from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
+from mixedq.config import MixedQConfig
 from mixedq.engines.serving import NAME, hook
 from mixedq.engines.serving.checks import Setting
 from mixedq.engines.serving.session import Session, building, open_config
@@ -23,6 +25,16 @@ _SEPARATE_DRAFTS = ("ngram", "ngram_gpu", "suffix", "draft_model")  # they take 
 def install() -> None:
     hook(base_loader, "initialize_model", _initialize_model)
     hook(DefaultModelLoader, "get_all_weights", _get_all_weights)
+
+
+def open_model(model_config: Any, **hub: Any) -> MixedQConfig:
+    recipe = model_config.hf_config.quantization_config.get("recipe")
+    return open_config(_located(model_config), recipe, model_config.revision, **hub)
+
+
+def _located(model_config: Any) -> str:
+    """With VLLM_USE_MODELSCOPE, a model's id is not the Hugging Face hub's."""
+    return maybe_download_from_modelscope(model_config.model, model_config.revision) or model_config.model
 
 
 def _initialize_model(original: Callable[..., Any], vllm_config: Any, **options: Any) -> Any:
@@ -41,12 +53,12 @@ def _initialize_model(original: Callable[..., Any], vllm_config: Any, **options:
 def _session(vllm_config: Any, model_config: Any) -> Session:
     settings, speculation = model_config.hf_config.quantization_config, vllm_config.speculative_config
     is_draft = model_config.runner_type == "draft"
-    cache_dir, token = vllm_config.load_config.download_dir, vllm_config.model_config.hf_token
+    hub = {"token": vllm_config.model_config.hf_token, "cache_dir": vllm_config.load_config.download_dir}
     if not is_draft and getattr(vllm_config.quant_config, "location", None) == model_config.model:
         config = vllm_config.quant_config.mixedq
-        config.checkpoint.folder.token = token  # which it lost when it was pickled
+        config.checkpoint.folder.token = hub["token"]  # which it lost when it was pickled
     else:
-        config = open_config(model_config.model, settings.get("recipe"), model_config.revision, cache_dir, token)
+        config = open_model(model_config, **hub)
     setting = Setting(
         "vLLM",
         vllm.__version__,
@@ -61,7 +73,7 @@ def _session(vllm_config: Any, model_config: Any) -> Session:
         has_fp8_cache=vllm_config.cache_config.cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2"),
         refuses_surplus=True,
         unchecked=settings.get("unchecked", ()),
-        token=token,
+        hub=hub,
     )
     return Session(config, setting)
 
@@ -70,5 +82,5 @@ def _get_all_weights(original: Callable[..., Any], loader: Any, model_config: An
     if session := getattr(model, "mixedq_session", None):
         loader.counter_before_loading_weights = time.perf_counter()
         secondary = chain.from_iterable(map(loader._get_weights_iterator, getattr(model, "secondary_weights", ())))
-        return session.stream(model_config.model, model_config.revision, loader.load_config.download_dir, secondary)
+        return session.stream(_located(model_config), model_config.revision, secondary)
     return original(loader, model_config, model)
