@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -102,3 +103,9 @@ def test_experts_may_each_have_their_own_scheme():
     want = mix(x, ids, weights, lambda index, rows: experts[index].forward(rows, Gating()))
     assert relative_error(copy.deepcopy(layer)(x, ids, weights), want) < 1e-3
     assert layer(x[:0], ids[:0], weights[:0]).shape == (0, 128)
+
+
+@pytest.mark.parametrize("recipe", ["FP8", "NVFP4", "MXFP8"])
+def test_eight_bit_floats_survive_pickle(recipe):
+    model, x = mixedq.quantize(small_model(), recipe), torch.randn(3, 128)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
