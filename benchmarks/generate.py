@@ -72,13 +72,14 @@ def float_model(name, dtype):
 
 
 def divergences(name, text, contestants):
+    """For each contestant, the KL at each position of a window."""
     ids = transformers.AutoTokenizer.from_pretrained(name)(Path(text).read_text()[:50_000]).input_ids
-    truth, totals = float_model(name, "float32"), dict.fromkeys(contestants, 0.0)
+    truth, totals = float_model(name, "float32"), dict.fromkeys(contestants, 0)
     for window in torch.tensor(ids[: WINDOW * WINDOWS]).split(WINDOW):
         want = truth.logits(window).log_softmax(-1)
         for label, contestant in contestants.items():
             got = contestant.logits(window).log_softmax(-1)
-            totals[label] += (want.exp() * (want - got)).sum(-1).mean().item() / WINDOWS
+            totals[label] += (want.exp() * (want - got)).sum(-1) / WINDOWS
     return totals
 
 
@@ -105,7 +106,7 @@ def main():
         for label, (_, *warm) in rates.items():
             print(f"{label:50}", *(f"{median(column):7.1f}" for column in zip(*warm, strict=True)), flush=True)
         for label, value in (divergences(options.model, options.text, contestants) if options.text else {}).items():
-            print(f"{label:50} KL {value:.4f}")
+            print(f"{label:50} KL {value.mean():.4f}, and {value[1:].mean():.4f} after the first token")
 
 
 if __name__ == "__main__":
