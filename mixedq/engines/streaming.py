@@ -100,10 +100,8 @@ class Stream:
         layouts = {name: layout for name, _, layout in find_layers(model)}
         skipped, styles, split = skipped_layers(skip, layouts), {}, Split()
         if ranks := self.parallelism:
-            styles, split = (
-                choose_styles(model, layouts, skipped, ranks.plan, ranks.ranks),
-                Split(ranks.rank, ranks.ranks),
-            )
+            styles = choose_styles(model, layouts, skipped, ranks.plan, ranks.ranks)
+            split = Split(ranks.rank, ranks.ranks)
         for name, layout in layouts.items():
             module: nn.Module | None
             if name in skipped:

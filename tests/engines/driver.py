@@ -171,6 +171,10 @@ def look_inside(kind, job):
         os.killpg(0, signal.SIGKILL)
 
     loader.load_model = load_and_look
+    if kind is Sglang:  # its front end would stop for want of an image processor, before the worker is done
+        front_end = import_module("sglang.srt.managers.tokenizer_manager").TokenizerManager
+        nothing = dict.fromkeys(("tokenizer", "processor", "mm_processor", "async_dynamic_batch_tokenizer"))
+        front_end.init_tokenizer_and_processor = lambda self: vars(self).update(nothing)
 
 
 def run(kind, job):

@@ -37,9 +37,7 @@ def assemble(
 ) -> Any:
     """Build a model on the meta device and fill it. `overrides` replace fields of its config."""
     checkpoint, device = config.checkpoint, device or best_device()
-    model_class = model_class or _find_class(
-        checkpoint.config.get("_class_name"), checkpoint.folder.name("config.json")
-    )
+    model_class = model_class or _find_class(checkpoint)
     dtype = _served_type(checkpoint, device, dtype)
     before = model_class._set_default_torch_dtype(dtype)
     try:
@@ -52,15 +50,9 @@ def assemble(
     for name, parameter in model.named_parameters():
         if set(name.split(".")).intersection(model._keep_in_fp32_modules or ()):
             parameter.data = parameter.data.float()
-    fill(
-        model,
-        config,
-        device,
-        dtype,
-        parallelism=parallelism,
-        progress=progress,
-        rename=_old_names(model, checkpoint).get,
-    )
+    old_names = model._fix_state_dict_keys_on_load({name: name for name in checkpoint.infos})  # by today's names
+    rename = {old: new for new, old in old_names.items()}.get
+    fill(model, config, device, dtype, parallelism=parallelism, progress=progress, rename=rename)
     model.register_to_config(_name_or_path=checkpoint.folder.location)
     model.quantization_config = {"quant_method": "mixedq"}  # or Cosmos3's pipeline would look for ModelOpt's layers
     return model
@@ -98,7 +90,8 @@ def assemble_pipeline(folder: Folder, recipe: Recipe | None, device: Any, dtype:
     return pipeline.to(device)
 
 
-def _find_class(name: Any, origin: str) -> Any:
+def _find_class(checkpoint: Checkpoint) -> Any:
+    name, origin = checkpoint.config.get("_class_name"), checkpoint.folder.name("config.json")
     found = getattr(diffusers, name, None) if isinstance(name, str) else None
     if not (isinstance(found, type) and issubclass(found, diffusers.ModelMixin)):
         raise CheckpointError(
@@ -113,9 +106,3 @@ def _served_type(checkpoint: Checkpoint, device: torch.device | str, asked: torc
     weights = (info.dtype for name, info in checkpoint.infos.items() if name.endswith((".weight", ".bias")))
     stored = Counter(dtype for dtype in weights if dtype in FLOATS)
     return float_type(asked, backend_for(device).default_dtype() or max(stored, key=stored.__getitem__, default=None))
-
-
-def _old_names(model: Any, checkpoint: Checkpoint) -> dict[str, str]:
-    """{The stored name: today's}, by diffusers' own table."""
-    names = {name: name for name in checkpoint.infos}
-    return {old: new for new, old in model._fix_state_dict_keys_on_load(names).items()}

@@ -47,9 +47,7 @@ def parallelize(
     ranks = sys.modules["vllm.distributed"].get_tp_group().world_size if in_engine else Parallelism(group).ranks
     layouts = {name: layout for name, _, layout in find_layers(module)}
     skipped = skipped_layers(skip, layouts)
-    kept = {
-        name: layout for name, layout in layouts.items() if isinstance(layout, LinearLayout) and name not in skipped
-    }
+    kept = {name: own for name, own in layouts.items() if isinstance(own, LinearLayout) and name not in skipped}
     styles = choose_styles(module, layouts, skipped, plan, ranks)
     styles = {name: with_blocks(name, style, []) if plan else style for name, style in styles.items()}
     if in_engine:
@@ -63,9 +61,8 @@ def parallelize(
         require_values(name, layer)
         if isinstance(layer, ParallelLinear):
             raise MixedQError(f"Layer {name} is already split over ranks.")
-        splits[name] = parallel_linear(
-            name, kept[name], style, layer.weight.dtype, device or layer.weight.device, group
-        )
+        weight = layer.weight
+        splits[name] = parallel_linear(name, kept[name], style, weight.dtype, device or weight.device, group)
     if recipe is not None:
         quantize(module, recipe, skip=skipped)
     for name, split in splits.items():
