@@ -23,6 +23,15 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}_{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """The inverse of `prefixed`."""
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}_")}
+
+
 @dataclass(frozen=True)
 class Target:
     """A kind of chip, such as `cuda:sm90`. It need not be present."""

@@ -14,6 +14,8 @@ from mixedq.backends.kernel import (
     MoERunner,
     Rounding,
     Tensors,
+    prefixed,
+    under,
 )
 from mixedq.schemes import Expert, Transform, Weight, mix
 from mixedq.schemes.transforms import kronecker
@@ -90,8 +92,8 @@ class Staged(LinearKernel):
     def pack(self, problem: LinearProblem, weight: Weight) -> Tensors:
         bare = self._bare(problem)
         kept = {name: tensor for name, tensor in weight.tensors.items() if name not in self._STAGED}
-        staged = {f"staged_{name}": weight.tensors[name] for name in weight.tensors.keys() - kept}
-        return self.inner.pack(bare, Weight(bare.scheme, **kept)) | staged
+        staged = {name: weight.tensors[name] for name in weight.tensors.keys() - kept}
+        return self.inner.pack(bare, Weight(bare.scheme, **kept)) | prefixed("staged", staged)
 
     def unpack(self, problem: LinearProblem, tensors: Tensors) -> Weight:
         staged, inner = self._split(tensors)
@@ -114,8 +116,7 @@ class Staged(LinearKernel):
 
     @staticmethod
     def _split(tensors: Tensors) -> tuple[Tensors, Tensors]:
-        inner = {name: tensor for name, tensor in tensors.items() if not name.startswith("staged_")}
-        return {name.removeprefix("staged_"): tensors[name] for name in tensors.keys() - inner}, inner
+        return under("staged", tensors), {name: t for name, t in tensors.items() if not name.startswith("staged_")}
 
 
 class ExpertLoop(MoEKernel):
@@ -144,7 +145,7 @@ class ExpertLoop(MoEKernel):
             tensors = self.kernels[role].pack(problem.projections[role], replace(weight, bias=None))
             if weight.bias is not None:
                 tensors["bias"] = weight.bias
-            packed |= {f"{role}_{name}": tensor for name, tensor in tensors.items()}
+            packed |= prefixed(role, tensors)
         return packed
 
     def unpack(self, problem: MoEProblem, tensors: Tensors, index: int) -> Expert:
@@ -171,8 +172,7 @@ class ExpertLoop(MoEKernel):
 
     @staticmethod
     def _select(tensors: Tensors, role: str, index: int) -> tuple[Tensor | None, Tensors]:
-        names = [name for name in tensors if name.startswith(f"{role}_")]
-        own = {name.removeprefix(f"{role}_"): tensors[name][index] for name in names}
+        own = {name: stack[index] for name, stack in under(role, tensors).items()}
         return own.pop("bias", None), own
 
 

@@ -68,7 +68,7 @@ class Weight:
     def rows(self, index: slice | Tensor) -> Self:
         """Some of the outputs."""
         own = {name: tensor for name, tensor in self.tensors.items() if name in PER_OUTPUT}
-        return self._with({name: _bits(tensor)[index].view(tensor.dtype) for name, tensor in own.items()})
+        return self._with({name: as_bytes(tensor)[index].view(tensor.dtype) for name, tensor in own.items()})
 
     def columns(self, start: int, stop: int) -> Self:
         """Some of the inputs. `start` is a multiple of the scheme's alignment."""
@@ -95,7 +95,7 @@ class Weight:
         if len(weights) == 1:
             return first
         own = {name: tensor.dtype for name, tensor in first.tensors.items() if name in PER_OUTPUT}
-        parts = {name: [_bits(weight.tensors[name]) for weight in weights] for name in own}
+        parts = {name: [as_bytes(weight.tensors[name]) for weight in weights] for name in own}
         return first._with({name: torch.cat(parts[name]).view(dtype) for name, dtype in own.items()})
 
     def dequantize(self, float_activations: bool = False) -> Tensor:
@@ -143,6 +143,13 @@ class Weight:
         return replace(self, **tensors)
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    """torch cannot index or concatenate every 8-bit float type."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+def as_bytes(tensor: Tensor) -> Tensor:
+    """8-bit floats as their bits. Not every device can index, join or pad them, and pickle cannot read them."""
+    return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def restored(scheme: LinearScheme, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo `as_bytes` on a weight's codes and scales."""
+    types = {"codes": spec.number.dtype, "scales": spec.scale} if (spec := scheme.weight) else {}
+    floats = (name for name in types.keys() & tensors if types[name].is_floating_point and types[name].itemsize == 1)
+    return tensors | {name: tensors[name].view(types[name]) for name in floats}

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from mixedq.backends.ascend.inputs import Codes
-from mixedq.backends.ascend.layouts import FP4, FP8, FP8_BLOCK, MX_BLOCK, MX_PAIR, NZ, as_bytes, npu, padded
+from mixedq.backends.ascend.layouts import FP4, FP8, FP8_BLOCK, MX_BLOCK, MX_PAIR, NZ, npu, padded
 from mixedq.backends.kernel import LinearProblem, Tensors
 from mixedq.errors import MixedQError
 from mixedq.schemes import E2M1, E4M3, Rule, Weight, WeightSpec, pack_nibbles
+from mixedq.schemes.weight import as_bytes
 
 _MANTISSA_BITS = 23
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from mixedq.backends.ascend.inputs import transform, unfused_transform
-from mixedq.backends.ascend.layouts import as_bytes, padded, restored
+from mixedq.backends.ascend.layouts import padded
 from mixedq.backends.kernel import LinearKernel, LinearProblem, Rounding, Tensors
 from mixedq.schemes import INT8, Number, Weight, unpack_bits
+from mixedq.schemes.weight import as_bytes, restored
 
 CHUNK = 2**24  # the most weights that are floats at one time
 _ROWS = 16  # chunks are whole tiles of outputs

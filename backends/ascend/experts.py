@@ -6,19 +6,10 @@ from torch import Tensor
 
 from mixedq.backends.ascend.grouped import Groups, Matrix
 from mixedq.backends.ascend.inputs import Codes, transform, unfused_transform
-from mixedq.backends.ascend.layouts import (
-    CHIPS,
-    LONGEST_AXIS,
-    MX_PAIR,
-    half,
-    kept_tensors,
-    npu,
-    prefixed,
-    restored,
-    under,
-)
-from mixedq.backends.kernel import LinearProblem, MoEKernel, MoEProblem, Rounding, Tensors
+from mixedq.backends.ascend.layouts import CHIPS, LONGEST_AXIS, MX_PAIR, half, kept_tensors, npu
+from mixedq.backends.kernel import LinearProblem, MoEKernel, MoEProblem, Rounding, Tensors, prefixed, under
 from mixedq.schemes import Expert, Gating, Weight
+from mixedq.schemes.weight import restored
 
 _MOST_EXPERTS = 1024
 _ROUTING_MODES = {None: -1, Codes.INT8: 1, Codes.MXFP8: 3}  # what the routing operator can round to

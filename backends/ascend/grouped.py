@@ -11,7 +11,6 @@ from torch import Tensor
 from mixedq.backends.ascend.expand import Expand, chunks, compress, expanded, side_by_side
 from mixedq.backends.ascend.inputs import Codes
 from mixedq.backends.ascend.layouts import (
-    as_bytes,
     fills_tiles,
     from_64_bits,
     full_scales,
@@ -28,6 +27,7 @@ from mixedq.backends.ascend.layouts import (
 )
 from mixedq.backends.kernel import LinearProblem, Tensors
 from mixedq.schemes import INT4, INT8, Number, Rule, Weight
+from mixedq.schemes.weight import as_bytes
 
 Rounded = tuple[Tensor, Tensor]  # codes and their scales
 

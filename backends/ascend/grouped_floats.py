@@ -9,9 +9,10 @@ from mixedq.backends.ascend.blocks import Microscaling, block_scales, not_in_blo
 from mixedq.backends.ascend.expand import look_up
 from mixedq.backends.ascend.grouped import Groups, NativeMatrix, Rounded
 from mixedq.backends.ascend.inputs import Codes
-from mixedq.backends.ascend.layouts import E8M0, FP4, FP8, FP8_BLOCK, MX_BLOCK, MX_PAIR, NZ, as_bytes, npu, to_nd, to_nz
+from mixedq.backends.ascend.layouts import E8M0, FP4, FP8, FP8_BLOCK, MX_BLOCK, MX_PAIR, NZ, npu, to_nd, to_nz
 from mixedq.backends.kernel import Tensors
 from mixedq.schemes import E2M1, E4M3, Weight, WeightSpec, pack_nibbles, unpack_bits
+from mixedq.schemes.weight import as_bytes
 
 _MX_MODE = 2  # of the fused operator, for its inputs and for its output
 

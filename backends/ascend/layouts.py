@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from mixedq.backends.kernel import LinearProblem, MoEProblem, Tensors
 from mixedq.schemes import INT4, LinearScheme, Weight, pack_nibbles, unpack_bits
+from mixedq.schemes.weight import as_bytes
 
 npu = torch.ops.npu  # empty until torch_npu is imported, which an NPU tensor implies
 
@@ -39,11 +40,6 @@ def not_per_channel(problem: LinearProblem) -> str | None:
 def padded(tensor: Tensor, multiple: int, dim: int = -1) -> Tensor:
     short = -tensor.shape[dim] % multiple
     return pad(tensor, (0, 0) * (-1 - dim) + (0, short)) if short else tensor
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """Most chips can only store 8-bit floats; they cannot copy, pad or convert them."""
-    return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
 def pack_int4(codes: Tensor) -> Tensor:
@@ -98,14 +94,6 @@ def kept_tensors(weight: Weight) -> Tensors:
     return {name: as_bytes(tensor).contiguous() for name, tensor in weight.tensors.items() if name not in large}
 
 
-def restored(scheme: LinearScheme, tensors: Tensors) -> Tensors:
-    """Undo `as_bytes` on a weight's codes and scales."""
-    if (spec := scheme.weight) is None:
-        return tensors
-    types = {"codes": spec.number.dtype, "scales": spec.scale}
-    return {name: t.view(types[name]) if name in types and t.dtype == torch.uint8 else t for name, t in tensors.items()}
-
-
 def group_tensors(scheme: LinearScheme, scales: Tensor, offsets: Tensor | None, row_scales: Tensor | None) -> Tensors:
     """Canonical scales and zero points, from an operator's [groups, N] scales and added offsets."""
     assert scheme.weight is not None
@@ -114,11 +102,3 @@ def group_tensors(scheme: LinearScheme, scales: Tensor, offsets: Tensor | None, 
     if scheme.weight.zero and offsets is not None:
         tensors["zeros"] = (-offsets.T).to(scheme.weight.zero)
     return tensors
-
-
-def prefixed(prefix: str, tensors: Tensors) -> Tensors:
-    return {f"{prefix}_{name}": tensor for name, tensor in tensors.items()}
-
-
-def under(prefix: str, tensors: Tensors) -> Tensors:
-    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}_")}

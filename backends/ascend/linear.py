@@ -24,11 +24,10 @@ from mixedq.backends.ascend.layouts import (
     to_nd,
     to_nz,
     transposed_codes,
-    under,
     unpacked,
 )
 from mixedq.backends.ascend.tiles import OperatorKernel, Quantized, tiles_of
-from mixedq.backends.kernel import LinearProblem, Rounding, Tensors
+from mixedq.backends.kernel import LinearProblem, Rounding, Tensors, under
 from mixedq.schemes import E2M1, E4M3, INT4, INT8, Number, Rule, Weight, unpack_bits
 
 _PER_TOKEN = {INT8: Codes.INT8, INT4: Codes.INT4, E4M3: Codes.FP8}

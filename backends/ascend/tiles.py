@@ -9,10 +9,11 @@ from torch import Tensor
 
 from mixedq.backends.ascend.expand import Expand, side_by_side
 from mixedq.backends.ascend.inputs import flatquant_tensors, transform, unfused_transform
-from mixedq.backends.ascend.layouts import CHIPS, LONGEST_AXIS, as_bytes, half, kept_tensors, prefixed, restored, under
-from mixedq.backends.kernel import LinearKernel, LinearProblem, LinearRunner, Rounding, Tensors
+from mixedq.backends.ascend.layouts import CHIPS, LONGEST_AXIS, half, kept_tensors
+from mixedq.backends.kernel import LinearKernel, LinearProblem, LinearRunner, Rounding, Tensors, prefixed, under
 from mixedq.backends.reference import Staged
 from mixedq.schemes import Weight
+from mixedq.schemes.weight import as_bytes, restored
 
 Quantized = tuple[Tensor, Tensor | None]  # codes, and the scales of tokens or of their blocks
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from mixedq.backends import Backend, backend_for
 from mixedq.backends.packed import Packed
 from mixedq.layers.step import STEP
-from mixedq.schemes import LinearScheme, Weight
+from mixedq.schemes import Weight
+from mixedq.schemes.weight import as_bytes, restored
 
 
 class QuantizedModule(torch.nn.Module, ABC):
@@ -59,13 +60,16 @@ class QuantizedModule(torch.nn.Module, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         children = {name: child for name, child in self._modules.items() if not isinstance(child, Packed)}
-        stored = {label: (w.scheme, w.shape[1], _as_bytes(w.compress())) for label, w in self.unpack().items()}
+        stored = {
+            label: (w.scheme, w.shape[1], {name: as_bytes(tensor) for name, tensor in w.compress().items()})
+            for label, w in self.unpack().items()
+        }
         return {**super().__getstate__(), "_modules": children, "_stored": stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored = state.pop("_stored")
         super().__setstate__(state)
-        weights = {label: _from_bytes(*record) for label, record in stored.items()}
+        weights = {label: Weight.expand(s, inputs, restored(s, own)) for label, (s, inputs, own) in stored.items()}
         self.device = next((weight.codes.device for weight in weights.values()), self.device)
         self.repack(weights)
 
@@ -98,20 +102,3 @@ class QuantizedModule(torch.nn.Module, ABC):
         if changed:
             self.repack(weights)
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
-
-
-def _as_bytes(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """pickle writes 8-bit floats, and then cannot read them."""
-    return {
-        name: t.view(torch.uint8) if t.itemsize == 1 and t.is_floating_point() else t for name, t in tensors.items()
-    }
-
-
-def _from_bytes(scheme: LinearScheme, inputs: int, tensors: dict[str, Tensor]) -> Weight:
-    types = {"codes": spec.number.dtype, "scales": spec.scale} if (spec := scheme.weight) else {}
-    floats = {
-        name: tensors[name].view(dtype)
-        for name, dtype in types.items()
-        if dtype.is_floating_point and dtype.itemsize == 1
-    }
-    return Weight.expand(scheme, inputs, tensors | floats)
