@@ -5,7 +5,7 @@ import torch
 
 from mixedq.backends.cuda import launches
 from mixedq.backends.cuda.table import Tile
-from mixedq.backends.samples import random_expert, random_inputs
+from mixedq.backends.samples import random_expert, random_inputs, random_routing
 from mixedq.schemes import FLOAT, Expert, Gating, MoEScheme
 from mixedq.schemes.experts import FUNCTIONS
 from tests.cuda.conftest import HAS_GPU
@@ -40,11 +40,19 @@ def test_schemes(gpu, name):
 @pytest.mark.parametrize(
     "name", [n if n in ("FP8_BLOCK", "W4A16") else pytest.param(n, marks=pytest.mark.full) for n in ROWS]
 )
-def test_every_row_of_the_table_in_16_bits(gpu, name):
-    group = members(ROWS[name], 2, bias=False)
+def test_every_row_of_the_table_in_16_bits(gpu, monkeypatch, name):
+    """The second GEMM is judged on the first one's result, so that no moved rounding needs an allowance."""
+    group, results, gemm = members(ROWS[name], 2, bias=False), [], launches.gemm
     layer = experts(gpu("sm90"), group)
+    monkeypatch.setattr(launches, "gemm", lambda *args, **fused: results.append(gemm(*args, **fused)) or results[-1])
     for tokens in layer.kernel.regimes(layer.problem):
-        assert_right(layer, group, tokens)
+        x, (ids, weights) = random_inputs(tokens, 72, BF16, tokens), random_routing(tokens, 2, 2, tokens)
+        got = layer(*(tensor.to(layer.device) for tensor in (x, ids, weights))).cpu()
+        inner = results[-2].cpu().view(tokens, 2, -1)
+        first = torch.stack([Gating()(expert.gate.linear(x), expert.up.linear(x)) for expert in group], 1)
+        assert relative_error(inner, first.take_along_dim(ids.long()[..., None], 1)) < 2 * LIMITS[BF16]
+        second = torch.where(ids[..., None] == 0, *(expert.down.linear(inner) for expert in group))
+        assert relative_error(got, (second * weights[..., None]).sum(1)) < 2 * LIMITS[BF16]
     assert_right(layer, group, 1, as_float=True)
 
 
