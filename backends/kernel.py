@@ -1,7 +1,7 @@
 """What a kernel is asked, and what it must answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -163,6 +163,10 @@ class MoEKernel(Kernel[MoEProblem]):
     @abstractmethod
     def unpack(self, problem: MoEProblem, tensors: Tensors, index: int) -> Expert:
         """One expert out of what `finish` returned."""
+
+    def unpack_all(self, problem: MoEProblem, tensors: Tensors) -> Iterator[Expert]:
+        """Kernels that must convert a whole stack to read any expert do it once here."""
+        return (self.unpack(problem, tensors, index) for index in range(problem.experts))
 
     def bind(self, problem: MoEProblem) -> MoERunner:
         return partial(self.run, problem)

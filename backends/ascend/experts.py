@@ -1,6 +1,8 @@
 """Experts on the routing, grouped-matmul and SwiGLU operators. Nothing is read on the host."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from torch import Tensor
 
@@ -70,15 +72,21 @@ class GroupedExperts(MoEKernel):
         return stacks
 
     def unpack(self, problem: MoEProblem, tensors: Tensors, index: int) -> Expert:
-        weights = {}
-        for name, matrix in self.matrices(problem).items():
-            whole, scheme = matrix.unpack(under(name, tensors), index), matrix.problem.scheme
-            whole |= {"bias": tensors[f"bias_{name}"][index]} if problem.bias else {}
-            for position, role in enumerate(roles := _ROLES[name]):
-                own = {key: tensor.chunk(len(roles))[position] for key, tensor in whole.items()}
-                kept = {key: stack[index] for key, stack in under(role, tensors).items()}
-                weights[role] = Weight(scheme, **restored(scheme, own | kept))
-        return Expert(weights.get("gate"), weights["up"], weights["down"])
+        return next(islice(self.unpack_all(problem, tensors), index, None))
+
+    def unpack_all(self, problem: MoEProblem, tensors: Tensors) -> Iterator[Expert]:
+        matrices = self.matrices(problem)
+        plain = {name: matrix.plain(under(name, tensors)) for name, matrix in matrices.items()}
+        for index in range(problem.experts):
+            weights = {}
+            for name, matrix in matrices.items():
+                whole = matrix.unpack({key: stack[index] for key, stack in plain[name].items()})
+                whole |= {"bias": tensors[f"bias_{name}"][index]} if problem.bias else {}
+                for position, role in enumerate(roles := _ROLES[name]):
+                    own = {key: tensor.chunk(len(roles))[position] for key, tensor in whole.items()}
+                    kept = {key: stack[index] for key, stack in under(role, tensors).items()}
+                    weights[role] = Weight(matrix.problem.scheme, **restored(matrix.problem.scheme, own | kept))
+            yield Expert(weights.get("gate"), weights["up"], weights["down"])
 
     def bind(self, problem: MoEProblem) -> "ExpertsRunner":
         return ExpertsRunner(problem, self.matrices(problem))

@@ -102,8 +102,8 @@ class Matrix(ABC):
         return stacks
 
     @abstractmethod
-    def unpack(self, stacks: Tensors, index: int) -> Tensors:
-        """One expert's codes, and any scales and zero points of groups."""
+    def unpack(self, own: Tensors) -> Tensors:
+        """One expert's codes, and any scales and zero points of groups, from its rows of the plain stacks."""
 
     @abstractmethod
     def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
@@ -129,8 +129,8 @@ class FloatMatrix(Matrix):
     def pack(self, weight: Weight) -> Tensors:
         return {"codes": weight.codes.to(self.dtype)}
 
-    def unpack(self, stacks: Tensors, index: int) -> Tensors:
-        return {"codes": stacks["codes"][index].to(self.problem.dtype)}
+    def unpack(self, own: Tensors) -> Tensors:
+        return {"codes": own["codes"].to(self.problem.dtype)}
 
     def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
         return groups.matmul(x, stacks["codes"].mT, self.dtype)
@@ -148,8 +148,7 @@ class ExpandedMatrix(Matrix):
     def pack(self, weight: Weight) -> Tensors:
         return {name: t for name, t in compress(weight).items() if name in ("codes", "scales", "zeros", "row_scales")}
 
-    def unpack(self, stacks: Tensors, index: int) -> Tensors:
-        own = {name: stack[index] for name, stack in self.plain(stacks).items()}
+    def unpack(self, own: Tensors) -> Tensors:
         return Weight.expand(self.problem.scheme, self.problem.inputs, own).tensors
 
     def multiply(self, x: Tensor, groups: Groups, stacks: Tensors) -> Tensor:
@@ -181,8 +180,7 @@ class WeightOnlyMatrix(Matrix):
         tensors = {"codes": transposed_codes(weight), "scales": scales, "offsets": offsets}
         return tensors if weight.row_scales is None else tensors | {"row_scales": weight.row_scales}
 
-    def unpack(self, stacks: Tensors, index: int) -> Tensors:
-        own = {name: stack[index] for name, stack in self.plain(stacks).items()}
+    def unpack(self, own: Tensors) -> Tensors:
         scales = group_tensors(self.problem.scheme, own["scales"], own["offsets"], own.get("row_scales"))
         return {"codes": unpacked(own["codes"]).T} | scales
 

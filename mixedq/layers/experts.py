@@ -78,8 +78,7 @@ class QuantizedExperts(QuantizedModule):
         weights: dict[str, Weight] = {}
         for name, members in self.members.items():
             bank = getattr(self, name)
-            for slot, index in enumerate(members):
-                expert = bank.kernel.unpack(bank.problem, bank.tensors, slot)
+            for index, expert in zip(members, bank.kernel.unpack_all(bank.problem, bank.tensors), strict=True):
                 weights |= {f"{index}.{role}": weight for role, weight in expert.projections.items()}
         return weights
 
