@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -46,3 +47,8 @@ def test_bad_input_exits_with_a_message(arguments, message):
     done = mixedq("run", *arguments)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((ROOT.parent.parent / "pyproject.toml").read_text())["project"]
+    assert mixedq("--version").stdout == f"mixedq {project['version']}\n"

@@ -36,11 +36,11 @@ def command(
 
 def _text(about: dict[str, str], rows: list[dict], counts: Counter) -> str:
     results: dict[str, dict[str, list[str]]] = {}
-    for row in rows:
-        mark = {"done": "", "failed": " FAILED", "skipped": " (not reached)"}[row["status"]]
+    for row in (row for row in rows if row["status"] != "skipped"):
+        mark = " FAILED" * (row["status"] == "failed")
         layers = results.setdefault(f"{row['scheme']}: {row['detail']}", {})
         layers.setdefault(row["layer"], []).append(row["kernel"] + mark)
-    width = max(map(len, results))
+    width = max(map(len, results), default=0)
     lines = [", ".join(about.values())]
     for name, layers in results.items():
         lines.append(f"{name:{width}}  " + "; ".join(f"{layer}: {', '.join(own)}" for layer, own in layers.items()))

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, TextStreamer
 from mixedq.errors import CheckpointError, MixedQError
 
 _GREEDY = 1e-5  # a lower temperature would overflow the logits
+_WARM_UP = 16  # tokens of the prompt that run first, so that compiling and checking kernels is not timed
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,17 @@ def generate(
         raise MixedQError(f"The prompt has {length} tokens, and the model's context holds {context}. Shorten it.")
     streamer = _Streamer(tokenizer, show)
     sampling = {"do_sample": True, "temperature": temperature} if temperature > _GREEDY else {"do_sample": False}
+    fixed = {
+        "num_beams": 1,  # a checkpoint may ask for more, which cannot be streamed
+        "num_return_sequences": 1,
+        "pad_token_id": tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+    }
+    inputs = inputs.to(model.device)
     with torch.inference_mode():
+        opening = {name: ids[:, :_WARM_UP] for name, ids in inputs.items()}
+        model.generate(**opening, **fixed, do_sample=False, max_new_tokens=min(2, context - length))
         model.generate(
-            **inputs.to(model.device),
-            **sampling,
-            num_beams=1,  # a checkpoint may ask for more, which cannot be streamed
-            num_return_sequences=1,
-            max_new_tokens=min(max_tokens, context - length),
-            streamer=streamer,
-            pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+            **inputs, **fixed, **sampling, max_new_tokens=min(max_tokens, context - length), streamer=streamer
         )
     start, first, *_ = streamer.times
     return Timing(length, first - start, len(streamer.times) - 1, streamer.times[-1] - first)

@@ -77,7 +77,9 @@ class _Planner:
         if self.checkpoint.format.cache or self.checkpoint.cache_tensors:
             self.notes.append("the checkpoint has KV-cache scales; without an engine that uses them it stays float")
         if isinstance(heads := self.fields.get("num_attention_heads"), int) and heads % ranks:
-            problems.append(f"{heads} attention heads cannot be split among {ranks} ranks. Use a divisor of {heads}.")
+            problems.append(
+                f"Engines cannot split {heads} attention heads among {ranks} ranks. Use a divisor of {heads}."
+            )
 
     def stored_layers(self) -> dict[str, StoredLayer]:
         layers = {}
