@@ -9,20 +9,19 @@ from ctypes import CFUNCTYPE, c_char_p, c_int64
 from dataclasses import dataclass
 from functools import lru_cache
 from struct import Struct
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mixedq.backends.cpu import attention, drivers, vectors
+from mixedq.backends.cpu.decoder_loop import CALL, LAYER, read_mask, run_layer
 from mixedq.backends.cpu.floats import DTYPES
 from mixedq.backends.cpu.isa import host_isas
-from mixedq.backends.cpu.jobs import each, integers, jitable, record, start
 from mixedq.backends.cpu.layout import head_fields
 from mixedq.backends.cpu.mixing import activate
 from mixedq.backends.cpu.multiply import BATCH
-from mixedq.backends.cpu.native import call_c, free, generated, view_as
+from mixedq.backends.cpu.native import generated
 from mixedq.backends.cpu.runners import (
     address_of,
     driver,
@@ -37,21 +36,9 @@ from mixedq.backends.packed import PackedExperts, PackedLinear
 from mixedq.schemes import Gating
 
 Projection = tuple[PackedLinear, Tensor | None]  # with its float32 bias
-_ROLES = ("q", "k", "v", "o", "gate", "up", "down")
-_Q, _K, _V, _O, _GATE, _UP, _DOWN = range(len(_ROLES))
 _SIBLINGS = {"k": "q", "v": "k", "up": "gate"}  # the role before, which has the same input
-_LAYER = record(
-    *(f"{role}_{field}" for role in _ROLES for field in ("plan", "weight", "bias", "is_prepared")),
-    "pool", "hidden", "width", "heads", "shared_heads", "head_size", "itemsize", "step", "tile", "tile_bytes",
-    "first_norm", "second_norm", "query_norm", "key_norm",
-    "router", "experts", "choices", "renormalizes", "moe", "gates", "ups", "downs",
-    "mix", "normalize", "add_to", "remember", "attend", "activate", "route",
-)  # fmt: skip
-_CALL = record("x", "out", "cos", "sin", "rotary_stride", "mask", "keys", "values", "batch", "tokens", "length", "room")
-_layer, _call, _floats, _bytes = map(view_as, (_LAYER, _CALL, np.dtype(np.float32), np.dtype(np.uint8)))
-_pack_call = Struct("q" * len(_CALL.names or ())).pack
+_pack_call = Struct("q" * len(CALL.names or ())).pack
 _RUN = CFUNCTYPE(c_int64, c_char_p, c_int64, c_char_p)  # takes its two records as bytes
-_DONE, _DECLINED = 1, 2  # and 0 is for no memory
 
 
 @dataclass(frozen=True)
@@ -82,33 +69,53 @@ class DecoderLayer:
         kind = Vector(host_isas()[0], self.norms["first"].dtype, self.head_size, self.attention_scale)
         return attention.Heads(kind, queries, shared, self.epsilon if "query" in self.norms else None)
 
+    def is_consistent(self) -> bool:
+        """Whether all sizes agree. Compiled code trusts them."""
+        shapes = {
+            role: (packed.problem.outputs, packed.problem.inputs) for role, (packed, _) in self.projections.items()
+        }
+        (queries, hidden), shared, size = shapes["q"], shapes["k"][0], self.head_size
+        wanted = {"q": (queries, hidden), "k": (shared, hidden), "v": (shared, hidden), "o": (hidden, queries)}
+        pairs: list[tuple[object, object]] = []
+        pairs += [(norm.shape, (size if name in ("query", "key") else hidden,)) for name, norm in self.norms.items()]
+        pairs += [(bias.shape, shapes[role][:1]) for role, (_, bias) in self.projections.items() if bias is not None]
+        if routing := self.routing:
+            bank = routing.experts.problem
+            pairs += [(routing.router.shape, (bank.experts, hidden)), (routing.router.shape[1:], (bank.hidden,))]
+        else:
+            width = shapes["up"][0]
+            wanted |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        divides = not (size % LANES or hidden % LANES or shared % size or queries % shared)
+        can_choose = not routing or 0 < routing.choices <= len(routing.router)
+        return divides and can_choose and shapes == wanted and all(got == want for got, want in pairs)
+
     def tiles(self, tokens: int) -> bool:
         """Whether attention takes this many tokens of a sequence together, and not one by one."""
         return 5 * tokens > host_isas()[0].panel
 
-    def bind(self, float_activations: bool) -> Callable[..., Tensor | None]:
-        """A function of contiguous tensors, which gives None for a mask that it cannot take.
+    def bind(self, float_activations: bool) -> Callable[..., Tensor]:
+        """A function of contiguous tensors.
 
-        They are the tokens [B, T, H]; cos and sin [B or 1, T, size]; a boolean mask [B, 1, T, length + T] or None;
+        They are the tokens [B, T, H]; cos and sin [B or 1, T, size]; `key_ranges`, or None for plain causal attention;
         and key and value buffers [B, heads, room, size], which hold `length` tokens and get the new ones.
         """
-        run, fixed = _RUN(driver(_run).address), self._sizes() | self._weights() | self._functions()
+        run, fixed = _RUN(driver(run_layer).address), self._sizes() | self._weights() | self._functions()
 
         @lru_cache(8)
         def table(batch: int, tokens: int) -> bytes:
             fields = fixed | self._plans(float_activations, batch, tokens)
-            return np.array([fields.get(name, 0) for name in _LAYER.names or ()], np.int64).tobytes()
+            return np.array([fields.get(name, 0) for name in LAYER.names or ()], np.int64).tobytes()
 
         def step(
-            x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, keys: Tensor, values: Tensor, length: int
-        ) -> Tensor | None:
+            x: Tensor, cos: Tensor, sin: Tensor, ranges: Tensor | None, keys: Tensor, values: Tensor, length: int
+        ) -> Tensor:
             (batch, tokens, _), out = x.shape, torch.empty_like(x)
             rotary = cos.data_ptr(), sin.data_ptr(), tokens * (cos.shape[0] > 1)
-            cache = 0 if mask is None else mask.data_ptr(), keys.data_ptr(), values.data_ptr()
+            cache = 0 if ranges is None else ranges.data_ptr(), keys.data_ptr(), values.data_ptr()
             call = _pack_call(x.data_ptr(), out.data_ptr(), *rotary, *cache, batch, tokens, length, keys.shape[2])
-            if not (status := run(table(batch, tokens), torch.get_num_threads(), call)):
+            if not run(table(batch, tokens), torch.get_num_threads(), call):
                 raise MemoryError(f"No memory is left to run {batch * tokens} tokens.")
-            return out if status == _DONE else None
+            return out
 
         return step
 
@@ -161,117 +168,19 @@ class DecoderLayer:
         return fields
 
 
+def key_ranges(mask: Tensor) -> Tensor | None:
+    """Each token's first key and its last one's end, by a boolean mask [B, 1, T, keys] whose last keys are the tokens'.
+
+    None if the mask has holes, or looks ahead.
+    """
+    (batch, _, tokens, keys), mask = mask.shape, mask.contiguous()
+    ranges = mask.new_empty(batch * tokens, 2, dtype=torch.int64)
+    return ranges if driver(read_mask).ctypes(mask.data_ptr(), len(ranges), tokens, keys, ranges.data_ptr()) else None
+
+
 def float_projection(x: Tensor, matrix: Tensor) -> Tensor:
     """A few tokens times a contiguous float matrix of their type. torch's own reads at a third of memory's speed."""
     (rows, size), out, wide = matrix.shape, x.new_empty((*x.shape[:-1], len(matrix))), x.float().contiguous()
     kind, operands = Vector(host_isas()[0], x.dtype, size), (wide.data_ptr(), x.numel() // size, matrix.data_ptr())
     in_parallel(vectors.project, kind, -(-rows // ROWS), matrix.nbytes, 0, *operands, rows, out.data_ptr())
     return out
-
-
-def _run(address: int, threads: int, arguments: int) -> int:
-    layer, call = _layer(address), _call(arguments)
-    rows, step, hidden_bytes = call.batch * call.tokens, layer.step, 4 * layer.hidden
-    work_bytes = max(layer.tile_bytes, 4 * (max(call.length + call.tokens, layer.experts) + LANES))
-    token_bytes = 0
-    for role in range(_GATE if layer.router else _DOWN + 1):
-        plan = drivers.plan_at(integers(address)[4 * role])
-        work_bytes, token_bytes = max(work_bytes, plan.work_bytes), max(token_bytes, plan.token_bytes)
-    row_bytes = 4 * layer.head_size * (layer.heads + 2 * layer.shared_heads)
-    inner_bytes = max(row_bytes, 8 * layer.width, 8 * (layer.experts + 2 * layer.choices))
-    scratch_bytes = drivers.scratch_bytes(step, token_bytes)
-    job, token = start(layer.pool, threads, work_bytes, step * (hidden_bytes + inner_bytes) + scratch_bytes + 16 * rows)
-    if not job:
-        return 0
-    scratch = token + step * hidden_bytes
-    inner = scratch + scratch_bytes
-    ranges = inner + step * inner_bytes
-    status = _DONE if _read_mask(call, integers(ranges)) else _DECLINED
-    for first in range(0, rows if status == _DONE else 0, step):
-        count, offset = min(step, rows - first), first * layer.hidden * layer.itemsize
-        x, out, cost, tables = call.x + offset, call.out + offset, count * hidden_bytes, (job, scratch, count)
-
-        each(job, layer.normalize, count, cost, (x, layer.first_norm, token))
-        for role in range(_Q, _O):
-            heads = 0 if role == _Q else layer.heads + (role - _K) * layer.shared_heads
-            _linear(address, role, tables, token, hidden_bytes, inner + 4 * layer.head_size * heads, row_bytes)
-        _attend(job, layer, call, first, count, inner, row_bytes, ranges)
-        _linear(address, _O, tables, inner, row_bytes, token, hidden_bytes)
-        each(job, layer.add_to, count, cost, (x, token, out))
-
-        each(job, layer.normalize, count, cost, (out, layer.second_norm, token))
-        if layer.router:
-            ids, weights, scores = inner, inner + 8 * count * layer.choices, inner + 12 * count * layer.choices
-            each(job, layer.route, count, cost * layer.experts // 4, (token, layer.router, layer.experts, scores))
-            _choose(layer, count, _floats(scores), integers(ids), _floats(weights))
-            stacks, routing = (layer.moe, layer.gates, layer.ups, layer.downs), (ids, weights, layer.choices)
-            status &= call_c(layer.mix, (layer.pool, threads, *stacks, token, 0, count, *routing, token))
-        else:
-            for role in range(_GATE, _DOWN):
-                half = inner + 4 * layer.width * (role - _GATE)
-                _linear(address, role, tables, token, hidden_bytes, half, 8 * layer.width)
-            each(job, layer.activate, count, 8 * count * layer.width, (inner, layer.width))
-            _linear(address, _DOWN, tables, inner, 8 * layer.width, token, hidden_bytes)
-        each(job, layer.add_to, count, cost, (out, token, out))
-    free(job)
-    return status
-
-
-@jitable
-def _read_mask(call: Any, ranges: Any) -> bool:
-    """Note each token's first key and its last one's end. False if a mask has holes, or looks ahead."""
-    keys = call.length + call.tokens
-    for row in range(call.batch * call.tokens):
-        start = 0
-        stop = end = call.length + row % call.tokens + 1
-        if call.mask:
-            seen = _bytes(call.mask + row * keys)
-            while start < end and not seen[start]:
-                start += 1
-            stop = start
-            while stop < end and seen[stop]:
-                stop += 1
-            for key in range(stop, keys):
-                if seen[key]:
-                    return False
-        ranges[2 * row], ranges[2 * row + 1] = start, stop
-    return True
-
-
-@jitable
-def _attend(job: int, layer: Any, call: Any, first: int, count: int, inner: int, row_bytes: int, ranges: int) -> None:
-    entry = layer.head_size * layer.itemsize
-    stride = call.room * entry
-    for sequence in range(first // call.tokens, (first + count - 1) // call.tokens + 1):
-        row = max(first, sequence * call.tokens)
-        tokens, token = min(first + count, (sequence + 1) * call.tokens) - row, row % call.tokens
-        rows, rotary = inner + (row - first) * row_bytes, (sequence * call.rotary_stride + token) * entry
-        offset, end = sequence * layer.shared_heads * stride, (call.length + token) * entry
-        keys, values = call.keys + offset, call.values + offset
-        sources = (rows, call.cos + rotary, call.sin + rotary, layer.query_norm, layer.key_norm)
-        each(job, layer.remember, tokens, tokens * row_bytes, (*sources, keys + end, values + end, stride))
-        items, cost = layer.heads * -(-tokens // layer.tile), 4 * layer.heads * tokens * (end + tokens * entry)
-        each(job, layer.attend, items, cost, (rows, tokens, ranges + 16 * row, keys, values, stride))
-
-
-@jitable
-def _linear(address: int, role: int, tables: Any, x: int, x_stride: int, out: int, out_stride: int) -> None:
-    (job, scratch, rows), own = tables, integers(address + 32 * role)
-    drivers.dense(job, own[0], own[1], scratch, rows, (x, x_stride, 0), (out, out_stride, 0, own[2], 0), own[3])
-
-
-@jitable
-def _choose(layer: Any, tokens: int, scores: Any, ids: Any, weights: Any) -> None:
-    for token in range(tokens):
-        total, own, choices = 0.0, token * layer.experts, range(token * layer.choices, (token + 1) * layer.choices)
-        for choice in choices:
-            best = own
-            for expert in range(own, own + layer.experts):
-                if scores[expert] > scores[best]:
-                    best = expert
-            ids[choice], weights[choice] = best - own, scores[best]
-            total += scores[best]
-            scores[best] = -1.0
-        if layer.renormalizes:
-            for choice in choices:
-                weights[choice] /= total

@@ -162,6 +162,7 @@ def thread_pool() -> int:
     return address
 
 
+@cache
 def driver(function: Callable[..., int]) -> Any:
     return compiled(function, function.__code__.co_argcount)
 

@@ -166,7 +166,8 @@ def test_a_saved_cache_holds_only_its_own_values():
     model = build()
     decode(model, 150, 149)  # leaves used memory behind
     _, cache = decode(model, 8)
-    assert b"mixedq" not in (saved := pickle.dumps(cache))
+    saved = pickle.dumps(cache)
+    assert b"mixedq" not in saved
     keys = pickle.loads(saved).layers[0].keys
     assert keys.new_empty(0).set_(keys.untyped_storage()).count_nonzero() == keys.count_nonzero()
 
@@ -183,6 +184,7 @@ CHANGES = {
     "own forward": lambda layer: setattr(layer.mlp, "forward", torch.tanh),
     "attribute": lambda layer: setattr(layer.self_attn, "scaling", 1.0),
     "attention function": lambda layer: setattr(layer.self_attn.config, "_attn_implementation", "queries only"),
+    "epsilon": lambda layer: setattr(layer.post_attention_layernorm, "variance_epsilon", 1.0),
     "new weights": lambda layer: layer.mlp.up_proj.load_state_dict(layer.mlp.gate_proj.state_dict()),
     "quantized again": lambda layer: mixedq.quantize(layer, "W4A16"),
 }
@@ -194,6 +196,34 @@ def test_changes_after_a_step_are_honoured(change):
     decode(model, 7)
     CHANGES[change](model.model.layers[1])
     assert relative_error(decode(model, 9)[0], whole(model, 9)) < 2e-5
+
+
+def test_a_patched_class_is_called(monkeypatch):
+    model = build()
+    decode(model, 7)
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x.tanh())
+    assert relative_error(decode(model, 9)[0], whole(model, 9)) < 2e-5
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"mlp.gate_proj": (128, 4096)},
+        {"self_attn.v_proj": (128, 48)},
+        {"self_attn.q_proj": (128, 96), "self_attn.o_proj": (96, 128)},
+    ],
+)
+def test_sizes_that_disagree_get_the_models_own_error(sizes):
+    model = build()
+    for name, shape in sizes.items():
+        model.model.layers[1].set_submodule(name, mixedq.quantize(torch.nn.Linear(*shape), "W8A16"))
+    with torch.no_grad(), pytest.raises(RuntimeError):
+        model(IDS[:, :20])
+
+
+def test_a_prompt_leaves_a_contiguous_cache():
+    with torch.no_grad():
+        assert build()(IDS).cache.layers[1].keys.is_contiguous()
 
 
 def test_a_sliding_window_keeps_the_models_own_code():

@@ -7,13 +7,12 @@ from torch import nn
 
 from mixedq.backends.cpu.decoder import DecoderLayer, Routing
 from mixedq.backends.cpu.kernels import VectorExperts, VectorLinear
-from mixedq.backends.cpu.vectors import LANES
 from mixedq.layers import QuantizedExperts, QuantizedLinear
 
 
 def describe(layer: Any) -> DecoderLayer | None:
     """The layer as the CPU backend takes it, or None if any of it is not as the family's code builds it."""
-    if any("forward" in vars(module) for module in list(layer.modules())[1:]):
+    if any("forward" in vars(module) for module in list(layer.modules())[1:]) or any(map(_is_patched, layer.modules())):
         return None
     if any(type(child).__module__ != type(layer).__module__ for child in layer.children()):
         return None
@@ -43,12 +42,12 @@ def describe(layer: Any) -> DecoderLayer | None:
     biases = [linear.bias for linear in linears.values() if linear.bias is not None]
     if not all(bias.dtype == torch.float32 and bias.is_cpu and bias.is_contiguous() for bias in biases):
         return None
-    if attention.head_dim % LANES or len(norms["first"].weight) % LANES:
+    if len({norm.variance_epsilon for norm in norms.values()}) > 1:
         return None
     routing = None
     if experts and router:
         routing = Routing(router.weight.data, experts.parts[0], router.top_k, getattr(router, "norm_topk_prob", True))
-    return DecoderLayer(
+    description = DecoderLayer(
         {role: (linear.parts[0], linear.bias) for role, linear in linears.items()},
         {name: norm.weight.data for name, norm in norms.items()},
         norms["first"].variance_epsilon,
@@ -57,6 +56,17 @@ def describe(layer: Any) -> DecoderLayer | None:
         getattr(layer, "residual_multiplier", 1.0),
         routing,
     )
+    return description if description.is_consistent() else None
+
+
+def _is_patched(module: nn.Module) -> bool:
+    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] not in (
+        "torch",
+        "transformers",
+        "kernels",
+        "mixedq",
+    )  # Transformers wraps in `kernels`
 
 
 def _is_plain(module: Any, kind: type, kernel: type) -> bool:

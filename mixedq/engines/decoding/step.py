@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from mixedq.backends.cpu.decoder import DecoderLayer
+from mixedq.backends.cpu.decoder import DecoderLayer, key_ranges
 from mixedq.backends.proof import row_errors
 from mixedq.engines.decoding.describing import describe
 from mixedq.layers import QuantizedModule
@@ -30,7 +30,7 @@ class Step:
         self.dtype, self.hidden = norm.dtype, len(norm)
         self.heads, self.size = description.heads.shared, description.head_size
         self.is_causal = attention.is_causal and attention.config._attn_implementation == "sdpa"  # without a mask
-        self.bound: dict[bool, Callable[..., Tensor | None]] = {}
+        self.bound: dict[bool, Callable[..., Tensor]] = {}
 
     @staticmethod
     def of(layer: Any) -> "Step | None":
@@ -50,17 +50,18 @@ class Step:
         return held if is_plain and self._fits(x, options, held) else None
 
     def run(self, x: Tensor, options: dict[str, Any], held: Any) -> Tensor | None:
-        """None, with nothing cached, if the mask is not one that the step can take."""
+        """None if the mask is not one that the step can take."""
         if (mode := self.quantized.uses_float_activations()) not in self.bound:
             self.bound[mode] = self.description.bind(mode)
         (batch, tokens, _), length, mask = x.shape, held.get_seq_length(), options.get("attention_mask")
+        ranges = None
+        if mask is not None and (ranges := key_ranges(mask.expand(batch, -1, -1, -1))) is None:
+            return None
         reserve = _RESERVES.get(held)
-        if reserve is None or not reserve.continues(held, length + tokens):
+        if reserve is None or tokens > 1 or not reserve.continues(held, length + tokens):
             reserve = _Reserve(held, x.new_empty(batch, self.heads, 0, self.size), tokens)
-        mask = None if mask is None else mask.expand(batch, -1, -1, -1).contiguous()
-        out = self.bound[mode](x.contiguous(), *options["position_embeddings"], mask, *reserve.buffers, length)
-        if out is not None:
-            reserve.hand_over(held, length + tokens)
+        out = self.bound[mode](x.contiguous(), *options["position_embeddings"], ranges, *reserve.buffers, length)
+        reserve.hand_over(held, length + tokens)
         return out
 
     def error(self, layer: Any, x: Tensor, options: dict[str, Any], held: Any) -> float | None:
@@ -111,7 +112,7 @@ class _Reserve:
         if not (length := held.get_seq_length()):
             held.lazy_initialization(empty, empty)
         batch, heads, _, size = empty.shape
-        room = length + tokens + max((length + tokens) // 4, 128)
+        room = length + (tokens if tokens > 1 else max(length // 4, 128))  # a prompt leaves its cache contiguous
         self.buffers, self.views = [empty.new_empty(batch, heads, room, size) for _ in range(2)], list[Tensor]()
         for buffer in self.buffers:  # saving a view writes its whole buffer, which must hold no stale memory
             buffer[:, :, length + tokens :] = 0

@@ -4,7 +4,7 @@ This runs for each layer and token on cold caches, so it touches few objects and
 """
 
 from itertools import chain
-from operator import is_not
+from operator import attrgetter, is_not
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ class Watch:
         self.hooks += [table[name] for table, name in pairs if name in _HOOKS]
         pairs += [(vars(module), name) for module in self.inner for name in _settings(module)]
         pairs.append((vars(getattr(layer.self_attn, "config", self)), "_attn_implementation_internal"))
+        self.classes = list({type(module) for module in (layer, *self.inner)})
         self.tables, self.names = zip(*pairs, strict=True)
         tables = (table for m in layer.modules() for table in (m._modules, m._parameters, m._buffers) if table)
         self.contents, self.tensors = [table.values() for table in tables], [*layer.parameters(), *layer.buffers()]
@@ -38,7 +39,8 @@ class Watch:
 
     def _objects(self) -> chain[object]:
         """Quantizing a layer again replaces its whole dictionary. The last item marks the end."""
-        return chain(map(vars, self.inner), map(dict.get, self.tables, self.names), *self.contents, [self.inner])
+        settings, methods = map(dict.get, self.tables, self.names), map(attrgetter("forward"), self.classes)
+        return chain(map(vars, self.inner), settings, methods, *self.contents, [self.inner])
 
     def _state(self, layer: Any) -> list[object]:
         return [layer.training, vars(layer).get("residual_multiplier"), *map(Tensor.data_ptr, self.tensors)]
