@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mixedq.backends.kernel import Kernel, LinearProblem, MoEProblem, Tensors
 from mixedq.backends.memo import digest
+from mixedq.backends.memory import alone
 from mixedq.schemes import Rule
 
 _RUNNERS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {}
@@ -56,7 +57,7 @@ class Packed(torch.nn.Module):
             if old is not None and _layout(old) == _layout(tensor):
                 old.data.copy_(tensor)
             else:
-                self.register_buffer(name, _alone(tensor), persistent=False)
+                self.register_buffer(name, alone(tensor), persistent=False)
         self.device = device
         self.runner = self.kernel.bind(self.problem)
         self.key = digest(self.kernel.name, self.problem, *self.tensors)
@@ -134,13 +135,6 @@ class PackedExperts(Packed):
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.device
-
-
-def _alone(tensor: Tensor) -> Tensor:
-    """A slice would keep its whole base alive, and a mapped tensor its file."""
-    storage = tensor.untyped_storage()
-    is_view = tensor._base is not None and storage.nbytes() > tensor.nbytes
-    return tensor.clone() if is_view or not storage.resizable() else tensor
 
 
 def _needs_operator(x: Tensor) -> bool:

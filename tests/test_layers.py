@@ -109,3 +109,12 @@ def test_experts_may_each_have_their_own_scheme():
 def test_eight_bit_floats_survive_pickle(recipe):
     model, x = mixedq.quantize(small_model(), recipe), torch.randn(3, 128)
     assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
+
+
+def test_a_large_layer_holds_only_its_own_bytes_and_reloads_in_place():
+    first, second = (random_weight(W8A8, 2100, 1024, seed=seed) for seed in (0, 1))
+    layer, x = QuantizedLinear.of(first), random_inputs(2, 1024, torch.float32)
+    (buffer,) = layer.buffers()
+    assert buffer.untyped_storage().nbytes() < 1.05 * 2100 * 1024
+    layer.load([second])
+    assert next(layer.buffers()) is buffer and relative_error(layer(x), second.linear(x)) < 1e-5

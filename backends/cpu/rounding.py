@@ -14,7 +14,6 @@ from mixedq.backends.cpu.isa import host_isas
 from mixedq.backends.cpu.prepare import BLOCK, rotate
 from mixedq.backends.cpu.runners import in_parallel
 from mixedq.backends.cpu.vectors import LANES, Vector
-from mixedq.backends.memory import allocate
 from mixedq.backends.samples import random_inputs
 from mixedq.schemes import INT4, INT8, LinearScheme, Weight, WeightSpec, quantize_weight
 from mixedq.schemes.rounding import peak_codes
@@ -37,7 +36,7 @@ def round_weight(matrix: Tensor, scheme: LinearScheme) -> Weight:
     spec = scheme.weight
     assert spec is not None
     matrix, (outputs, inputs) = matrix.contiguous(), matrix.shape
-    codes = allocate(matrix.shape, spec.number.dtype)
+    codes = matrix.new_empty(matrix.shape, dtype=spec.number.dtype)
     scales = matrix.new_empty(outputs, spec.groups(inputs), dtype=spec.scale)
     description = Vector(host_isas()[0], matrix.dtype, BLOCK), spec, scheme.transform.hadamard
     operands = matrix.data_ptr(), inputs, codes.data_ptr(), scales.data_ptr()

@@ -24,6 +24,7 @@ DTYPES = {
 }  # fmt: skip
 _REQUESTS = 8  # at a time, for headers on the hub
 _NAMED_FILES = 10
+_REUSED_BYTES = 2**25  # the heap reuses smaller blocks, which beats any fresh page
 _AGAIN = "Download or export it again."
 
 
@@ -65,7 +66,10 @@ def read_tensor(folder: Folder, info: TensorInfo) -> Tensor:
 
 def peek_tensor(folder: Folder, info: TensorInfo) -> Tensor:
     """One tensor, without downloading the rest of its file."""
-    data = allocate((info.nbytes,), torch.uint8)
+    is_large = info.nbytes >= _REUSED_BYTES
+    data = (
+        allocate((info.nbytes,), torch.uint8) if is_large else torch.empty(info.nbytes, dtype=torch.uint8, device="cpu")
+    )
     try:
         with folder.peek(info.file) as file:
             file.seek(info.offset)
