@@ -11,6 +11,7 @@ from typing import Any
 from mixedq.errors import CheckpointError
 
 LARGEST_JSON = 2**28  # the index of a trillion-parameter model has a tenth of this
+TEMPLATES = "additional_chat_templates"  # the one subfolder that is part of a model
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -106,7 +107,8 @@ def refuse_pointer(start: bytes, name: str) -> None:
 
 
 def _listing(path: Path) -> set[str]:
-    return {entry.name for entry in path.iterdir() if entry.is_file() and not entry.name.startswith(".")}
+    entries = [*path.iterdir(), *path.glob(f"{TEMPLATES}/*")]
+    return {e.relative_to(path).as_posix() for e in entries if e.is_file() and not e.name.startswith(".")}
 
 
 def _open_hub(
@@ -132,5 +134,6 @@ def _open_hub(
     files = _listing(path)
     with suppress(Exception):  # offline, what is in the cache has to do
         remote = map(PurePosixPath, list_repo_files(repo, revision=snapshot.name, token=token))
-        files |= {file.name for file in remote if file.parent == PurePosixPath(subfolder)}
+        folders = PurePosixPath(subfolder), PurePosixPath(subfolder, TEMPLATES)
+        files |= {str(file.relative_to(subfolder)) for file in remote if file.parent in folders}
     return Folder(str(PurePosixPath(repo, subfolder)), path, files, repo, snapshot.name, subfolder, token)

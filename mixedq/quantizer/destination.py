@@ -10,12 +10,14 @@ from tempfile import TemporaryDirectory
 from safetensors import SafetensorError
 
 from mixedq.errors import MixedQError
+from mixedq.formats.folder import TEMPLATES
 
 RECIPE_FILE = "mixedq_recipe.txt"
 WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "*quant*_config.json", "quant_model_description*.json")
 COMPANIONS = (
     "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template*", "*.model",
     "*.tiktoken", "tekken.json", "generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*",
+    f"{TEMPLATES}*",
 )  # fmt: skip
 _MODEL_FILES = ("config.json", RECIPE_FILE, *WEIGHT_FILES, *COMPANIONS, ".DS_Store")
 
@@ -83,6 +85,6 @@ def merge(folder: Path, out: Path, stale: Iterable[str]) -> None:
 
 
 def _sync(folder: Path) -> None:
-    for path in folder.iterdir():
+    for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb+") as file:
             os.fsync(file.fileno())

@@ -85,6 +85,7 @@ class Job:
         _check_biases(hollow, planner)
         with staging(out, out.parent) as folder:
             for file in matching(config.checkpoint.folder.files, COMPANIONS):
+                (folder / file).parent.mkdir(exist_ok=True)
                 shutil.copyfile(config.checkpoint.folder.fetch(file), folder / file)
             forms = _followed(recipe, hollow, planner) if recipe else self._chosen(hollow, planner, windows, folder)
             self.say(rules := _assign(forms, hollow, planner, folder))

@@ -257,3 +257,13 @@ def test_the_output_runs_on_the_kernels(source, tmp_path):
     assert "--quantization mixedq" in said.splitlines()[-2]
     assert "reference" not in {layer.kernel for layer in mixedq.report(mixedq.load(tmp_path / "out"))}
     assert relative_error(tiny.logits(tmp_path / "out"), tiny.logits(tiny.stock(source()))) < 0.03
+
+
+@pytest.mark.usefixtures("no_kernels")
+def test_every_chat_template_is_kept(tmp_path):
+    model, name = tiny.build(tmp_path / "model"), "additional_chat_templates/tool_use.jinja"
+    (model / name).parent.mkdir()
+    (model / name).write_text("{{ tools }}")
+    for overwrite in (False, True):
+        tiny.quantize(model, tmp_path / "out", "W8A8", False, overwrite=overwrite)
+    assert (tmp_path / "out" / name).read_text() == "{{ tools }}"
