@@ -17,7 +17,7 @@ import transformers
 
 import mixedq
 
-PROMPT, NEW, ROUNDS = 256, 32, 5
+PROMPT, NEW, ROUNDS = 256, 32, 11
 WINDOW, WINDOWS = 512, 4
 
 
