@@ -98,7 +98,7 @@ def test_every_float_code_decodes_exactly(isa, name, number):
     )
 
 
-@pytest.mark.parametrize("isa", {BEST, "portable"})
+@pytest.mark.parametrize("isa", sorted({BEST, "portable"}))
 def test_float16_is_read_and_written_like_torch(isa):
     values = torch.arange(-(2**15), 2**15).short().view(torch.float16)
     weight = Weight(ROWS["W8A16_FP8"], torch.tensor([[1.0], [1.5], [0.375]]).to(E4M3.dtype), torch.ones(3, 1))
