@@ -74,11 +74,11 @@ def test_steps_equal_one_pass_over_the_text(family, linear_calls):
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 0.03), (torch.float16, 0.004)])
 def test_sixteen_bit_models(dtype, limit, linear_calls):
     model = build(dtype=dtype)
-    got, _ = decode(model, 20)
+    got, _ = decode(model, 20, 1)
     with torch.no_grad():
         prompt = model(IDS[:, :90]).logits
-    assert linear_calls == [5] * 7 + [90] * 7  # each kind of attention was compared once with the model's own code
-    assert relative_error(got, whole(model.float(), 20)) < limit
+    assert linear_calls == [1] * 7 + [90] * 7  # each kind of attention was compared once with the model's own code
+    assert relative_error(got, whole(model.float(), 20, 1)) < limit
     assert relative_error(prompt, whole(model, 90, 0)) < limit
 
 
