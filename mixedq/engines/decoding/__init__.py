@@ -106,3 +106,7 @@ class _LayerForward(_Forward):
         elif self.watch and not x.is_cpu:
             self.watch = self.step = None  # the model has moved, and its CPU weights can go
         return type(layer).forward(layer, x, *arguments, **options)
+
+
+class _Reserve:
+    """KV caches that version 0.1.0 pickled hold one. Nothing reads it."""
