@@ -11,7 +11,7 @@ _HUGE_PAGE = 2**21
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
-    """`torch.empty` for a tensor that stays, on huge pages where Linux has them: it then reads a tenth faster.
+    """`torch.empty` for a tensor that stays, on huge pages where Linux has them: it then reads a little faster.
 
     The heap would give it what a temporary has just left, which is on small pages already.
     """

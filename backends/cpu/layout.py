@@ -145,9 +145,9 @@ class Layout:
             field.copy_(torch.ones(()) if row is None else self._padded(row.float().view(-1, 1), 1).view(field.shape))
         step = -(-_CHUNK_BYTES // self.panel_bytes)
         for target, rows in zip(codes.split(step), stored.split(step * width), strict=True):
-            rows = (
-                (rows + panels.offset if panels.spec.number.is_integer else rows).contiguous().unflatten(0, (-1, width))
-            )
+            if panels.spec.number.is_integer:
+                rows = rows + panels.offset
+            rows = rows.contiguous().unflatten(0, (-1, width))
             if panels.spec.number.bits == 4:
                 rows = rows[:, : width // 2].add(rows[:, width // 2 :], alpha=16)
             target.copy_(rows.view(codes.dtype).unflatten(2, (self.spans, -1)).permute(0, 2, 3, 1))
@@ -176,8 +176,9 @@ class Layout:
     def _head_fields(self) -> dict[str, int | slice]:
         scheme, first = self.panels.scheme, LINE // 4
         second = first + round_up(self.inputs, LINE) * scheme.transform.smooth
-        vectors = {"smooth": slice(first, first + self.inputs), "permutation": slice(second, second + self.inputs)}
-        return {name: vectors.get(name, int(name == "input_zero")) for name in head_fields(scheme)}
+        places: dict[str, int | slice] = {"input_scale": 0, "input_zero": 1}
+        places |= {"smooth": slice(first, first + self.inputs), "permutation": slice(second, second + self.inputs)}
+        return {name: places[name] for name in head_fields(scheme)}
 
     def _views(self, buffer: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """The head; codes [panels, spans, steps, outputs]; fields [panels, spans, outputs]; tail [panels, outputs]."""

@@ -7,14 +7,12 @@ from typing import Annotated
 from typer import Exit, Option
 
 from mixedq.cli.options import Json, Model, RecipeText, Revision
-from mixedq.engines.collector import rare_collections
 from mixedq.engines.diffusion import INDEX
 from mixedq.errors import printable
 
 _SHOWN_PROBLEMS = 20
 
 
-@rare_collections()
 def command(
     model: Model,
     recipe: RecipeText = None,

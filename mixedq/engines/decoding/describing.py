@@ -9,6 +9,8 @@ from mixedq.backends.cpu.decoder import DecoderLayer, Routing
 from mixedq.backends.cpu.kernels import VectorExperts, VectorLinear
 from mixedq.layers import QuantizedExperts, QuantizedLinear
 
+_OWN_PACKAGES = ("torch", "transformers", "kernels", "mixedq")  # Transformers wraps some methods in `kernels`
+
 
 def describe(layer: Any) -> DecoderLayer | None:
     """The layer as the CPU backend takes it, or None if any of it is not as the family's code builds it."""
@@ -61,12 +63,7 @@ def describe(layer: Any) -> DecoderLayer | None:
 
 def _is_patched(module: nn.Module) -> bool:
     home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
-    return home.partition(".")[0] not in (
-        "torch",
-        "transformers",
-        "kernels",
-        "mixedq",
-    )  # Transformers wraps in `kernels`
+    return home.partition(".")[0] not in _OWN_PACKAGES
 
 
 def _is_plain(module: Any, kind: type, kernel: type) -> bool:
